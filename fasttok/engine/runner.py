@@ -20,6 +20,8 @@ class Direction:
     input_dtype: torch.dtype
     output_values: int  # a frame
     output_dtype: torch.dtype
+    # For layers that are not causal: a clip is cut every so many frames, and each piece runs alone.
+    piece_frames: int | None = None
 
 
 @dataclass(eq=False)
