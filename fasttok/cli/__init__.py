@@ -4,8 +4,7 @@ import re
 import signal
 import sys
 import warnings
-from itertools import islice, pairwise
-from typing import Annotated
+from itertools import pairwise
 
 import typer
 
