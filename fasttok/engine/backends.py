@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from fasttok.engine import cuda, native, self_check
+from fasttok.engine.pieces import PieceRunner, TorchStage
 from fasttok.engine.reference import TorchRunner
 from fasttok.engine.runner import Direction, Runner
 from fasttok.errors import FasttokError
@@ -26,12 +27,19 @@ def why_no_engine(device: torch.device) -> str | None:
     return None
 
 
-def choose(backend: str | None, device: torch.device, precision: str) -> str:
+def choose(backend: str | None, device: torch.device, precision: str, causal: bool = True) -> str:
     """The name of the back end that will run; one that was asked for and is missing is an error."""
     if backend not in (None, *BACKENDS):
         raise FasttokError(f"backend is {backend!r}; it must be one of {', '.join(BACKENDS)}")
     if precision not in PRECISIONS:
         raise FasttokError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+    if not causal and device.type == "cuda":
+        if backend == "native" or precision == "fast":
+            raise FasttokError(
+                "the CUDA engine runs causal codecs only; this one runs on a GPU with "
+                'backend="torch" and precision="exact"'
+            )
+        return "torch"
     if backend != "torch" and (reason := why_no_engine(device)):
         if backend == "native" or device.type == "cpu" or precision == "fast":
             raise FasttokError(reason)
@@ -59,6 +67,8 @@ def device_kind(backend: str, device: torch.device) -> str:
 
 
 def new_runner(direction: Direction, backend: str, precision: str) -> Runner:
+    if direction.piece_frames is not None:
+        return PieceRunner(direction, TorchStage(direction.layers))
     if backend == "torch":
         return TorchRunner(direction)
     device = next(direction.layers.parameters()).device

@@ -1,0 +1,98 @@
+"""Runs layers that are not causal: a clip is cut at fixed places, and each piece runs alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fasttok.engine.native import engine_threads
+from fasttok.engine.one_thread import map_on_one_thread_each
+from fasttok.engine.reference import full_precision
+from fasttok.engine.runner import Direction, Runner, Slot
+from fasttok.errors import FasttokError
+
+# Some layers, from one list of pieces to another. A piece is [1, time, channels].
+Stage = Callable[[list[Tensor]], list[Tensor]]
+
+# Whole pieces in a step: enough to repay an LSTM's weights, and to keep every thread busy.
+FEWEST_STEP_PIECES, STEP_PIECES_A_THREAD = 8, 2
+MAX_SLOTS = 512  # they hold nothing
+
+
+class TorchStage:
+    """Layers in PyTorch, one piece at a time."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        self.layers = layers
+
+    def __call__(self, pieces: list[Tensor]) -> list[Tensor]:
+        with full_precision(pieces[0].device):
+            if pieces[0].device.type == "cpu":
+                return map_on_one_thread_each(self._run, pieces, engine_threads())
+            return [self._run(x) for x in pieces]
+
+    @torch.no_grad()
+    def _run(self, x: Tensor) -> Tensor:
+        # A copy, since BLAS libraries may round by the alignment of their input.
+        return self.layers(x.clone(memory_format=torch.contiguous_format))
+
+
+class PieceRunner(Runner):
+    max_slots = MAX_SLOTS
+
+    def __init__(self, direction: Direction, stage: Stage) -> None:
+        assert direction.piece_frames is not None
+        self._direction, self.stage = direction, stage
+        weight = next(direction.layers.parameters())
+        self.device, self._dtype = weight.device, weight.dtype
+        self.grain = direction.piece_frames
+        pieces = max(FEWEST_STEP_PIECES, STEP_PIECES_A_THREAD * engine_threads())
+        self.step_frames = pieces * self.grain
+
+    def new_slot(self) -> Slot:
+        return Slot(None)
+
+    @torch.no_grad()
+    def step(self, slots: Sequence[Slot], frames: Sequence[int], rows: Tensor) -> Tensor:
+        direction, total = self._direction, sum(frames)
+        width = direction.input_rows * direction.input_width
+        if rows.shape != (total, width) or min(frames, default=0) < 0:
+            raise FasttokError(f"a step of {total} frames got rows of shape {list(rows.shape)}")
+        if any(n and slot.position % self.grain for slot, n in zip(slots, frames, strict=True)):
+            raise FasttokError(
+                f"these layers are not causal, so a clip can go on only after a multiple of "
+                f"{self.grain} frames"
+            )
+        out = torch.empty(
+            total, direction.output_values, dtype=direction.output_dtype, device=self.device
+        )
+        for group in self._groups(frames):
+            results = self.stage([self._input(rows[piece]) for piece in group])
+            for piece, result in zip(group, results, strict=True):
+                if result.numel() != out[piece].numel():
+                    raise FasttokError(
+                        "the layers' strides do not add up to the codec's frame size"
+                    )
+                out[piece] = result.reshape(-1, direction.output_values)
+        for slot, count in zip(slots, frames, strict=True):
+            slot.position += count
+        return out
+
+    def _input(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self.device, self._dtype if rows.is_floating_point() else None)
+        return rows.reshape(1, -1, self._direction.input_width)
+
+    def _groups(self, frames: Sequence[int]) -> Iterator[list[slice]]:
+        """The pieces' rows, `step_frames` at most at a time, which bounds the memory."""
+        group: list[slice] = []
+        start = 0
+        for count in frames:
+            for first in range(start, start + count, self.grain):
+                piece = slice(first, min(first + self.grain, start + count))
+                if group and piece.stop - group[0].start > self.step_frames:
+                    yield group
+                    group = []
+                group.append(piece)
+            start += count
+        if group:
+            yield group
