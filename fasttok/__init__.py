@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fasttok import ops as ops
     from fasttok.codecs.codec import Codec as Codec
+    from fasttok.codecs.latent_codec import LatentCodec as LatentCodec
     from fasttok.codecs.loading import load as load
     from fasttok.corpus.audio import load_audio as load_audio
     from fasttok.corpus.dataset import TokenDataset as TokenDataset
@@ -25,6 +26,7 @@ _HOMES = {
     "FSQ": "nn.fsq",
     "FasttokError": "errors",
     "HypersphericalUniform": "nn.power_spherical",
+    "LatentCodec": "codecs.latent_codec",
     "PowerSpherical": "nn.power_spherical",
     "SoftRVQ": "nn.soft_rvq",
     "TokenDataset": "corpus.dataset",

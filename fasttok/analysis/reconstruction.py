@@ -13,6 +13,7 @@ from fasttok.analysis.options import Options
 from fasttok.codecs.loading import load
 from fasttok.codecs.waveform import Samples
 from fasttok.corpus.output import record as records
+from fasttok.corpus.output.tables import frame_tokens
 from fasttok.corpus.reader import Corpus, TokenRecord
 from fasttok.corpus.restore import model_of
 from fasttok.corpus.waveforms import source_waveforms
@@ -87,7 +88,7 @@ def _decoded(
     codec = load(model_of(corpus, model), len(corpus.info["codebooks"]), device)
     records.require_equal(corpus.folder, corpus.info, codec.describe(), records.MODEL_KEYS)
     rate, codes, lengths = codec.sample_rate, [], []
-    per_frame = max(records.frame_tokens(corpus.info))
+    per_frame = max(frame_tokens(corpus.info))
     for id, expected in seconds.items():
         clip = corpus[id]
         if abs(clip.num_samples / rate - expected) > 0.001:

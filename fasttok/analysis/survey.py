@@ -15,7 +15,7 @@ from fasttok.analysis.sample import Sample
 from fasttok.analysis.text import TextEncoder
 from fasttok.analysis.usage import CodeUsage, checked_tokens
 from fasttok.analysis.zipf import RankFrequency, curves_of
-from fasttok.corpus.output.shards import to_numpy
+from fasttok.corpus.output.tables import to_numpy
 from fasttok.corpus.reader import Corpus
 from fasttok.errors import FasttokError
 

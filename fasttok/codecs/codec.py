@@ -1,7 +1,7 @@
 """A codec: an encoder, a bottleneck and a decoder, with the back end that runs them."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, overload
@@ -21,6 +21,8 @@ from fasttok.nn.split_rvq import Dequantize, Quantize, SplitRVQ
 from fasttok.nn.streaming import Chain
 from fasttok.nn.token_rows import to_columns
 
+OVERFLOW = 'the audio overflows the GPU engine\'s range; use backend="torch"'
+
 
 @dataclass
 class Backbone:
@@ -31,6 +33,7 @@ class Backbone:
     dim: int
     sample_rate: int
     hop: int
+    decoder_stride: int = 1  # the encoder's rows to each row that the decoder reads
 
 
 @dataclass
@@ -45,22 +48,28 @@ class Codec(nn.Module):
 
     A frame of `frame_size` samples holds one token of the slowest codebook, and `frame_tokens[i]`
     of codebook i. Tensors of codes run at the fastest codebook's rate, and repeat slower tokens.
+    Layers that are not causal need `piece_frames`: a clip is cut every so many frames, and each
+    piece runs alone.
     """
+
+    bottleneck: SplitRVQ
 
     def __init__(
         self,
         encoder: Chain,
-        bottleneck: SplitRVQ,
+        bottleneck: Any,
         decoder: Chain,
         sample_rate: int,
         frame_size: int,
         backend: str | None = None,
         precision: str = "exact",
+        piece_frames: int | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.bottleneck, self.decoder = encoder, bottleneck, decoder
         self.sample_rate, self.frame_size = sample_rate, frame_size
-        self.frame_tokens = bottleneck.frame_tokens
+        self.frame_tokens: list[int] = bottleneck.frame_tokens
+        self.piece_frames = piece_frames
         self._backend, self._precision = backend, precision
         self._derived: dict[str, Any] = {}  # from the weights as `_watch` saw them
         self._watch: WeightsWatch | None = None
@@ -84,13 +93,9 @@ class Codec(nn.Module):
 
     def forward(self, wave: Tensor) -> CodecOutput:
         """Reconstruct [batch, samples] at the codec's rate. Call `train()` first to train it."""
-        wave = checked_audio(wave)
-        rows = padded_frames(torch.atleast_2d(wave), self.frame_size).flatten(1)[..., None]
-        quantized, codes, losses = self.bottleneck(self.encoder(rows.to(next(self.parameters()))))
-        audio = self.decoder(quantized)[:, : wave.shape[-1], 0]
-        codes = codes[:, :: min(self.bottleneck.windows)]
-        codes = codes.mT if wave.ndim == 2 else codes[0].mT
-        return CodecOutput(audio.reshape(wave.shape), codes, {"commitment": losses.sum()})
+        audio, codes, losses = self._reconstruct(wave)
+        codes = codes[..., :: min(self.bottleneck.windows)]
+        return CodecOutput(audio, codes, {"commitment": losses.sum()})
 
     @overload
     def encode(self, wave: Array, sample_rate: int | None = None) -> Tensor: ...
@@ -101,15 +106,7 @@ class Codec(nn.Module):
 
         Audio is resampled if `sample_rate` is not the codec's, and padded to a whole frame.
         """
-        is_list = isinstance(wave, list | tuple)
-        clips = [checked_audio(x, batched=not is_list) for x in (wave if is_list else [wave])]
-        codes = self.encode_runner().run_clips(
-            self._frames_of(row, sample_rate) for x in clips for row in torch.atleast_2d(x)
-        )
-        codes = [self.codes_of(rows) for rows in codes]
-        if is_list:
-            return codes
-        return _stacked(codes, clips[0].shape[:-1], (self.codebooks, 0), torch.int64, self.device)
+        return self._encode(wave, sample_rate, self.codes_of)
 
     @overload
     def decode(self, codes: Array) -> Tensor: ...
@@ -120,14 +117,16 @@ class Codec(nn.Module):
 
         The first few codebooks alone give coarser audio.
         """
-        is_list, sizes = isinstance(codes, list | tuple), self.bottleneck.codebook_sizes
-        clips = [checked_codes(x, sizes, not is_list) for x in (codes if is_list else [codes])]
+        is_list = isinstance(codes, list | tuple)
+        clips = [self.columns_of(x, not is_list) for x in (codes if is_list else [codes])]
         columns = [row for x in clips for row in (x if x.ndim == 3 else [x])]
-        frames = self.decode_runner().run_clips(code_rows(x, self.frame_tokens) for x in columns)
+        frames = self.decode_runner().run_clips(map(self.rows_of, columns))
         waves = [self.audio_of(x, len(own)) for x, own in zip(frames, columns, strict=True)]
         if is_list:
             return waves
-        return _stacked(waves, clips[0].shape[:-2], (0,), torch.float32, self.device)
+        if waves:
+            return torch.stack(waves) if clips[0].ndim == 3 else waves[0]
+        return torch.empty(0, 0, dtype=torch.float32, device=self.device)
 
     def encode_stream(self, sample_rate: int | None = None) -> EncodeStream:
         return EncodeStream(self, sample_rate)
@@ -142,19 +141,31 @@ class Codec(nn.Module):
     def encode_direction(self) -> Direction:
         layers = Chain(self.encoder, Quantize(self.bottleneck))
         width = sum(self.frame_tokens)
-        return Direction(layers, self.frame_size, 1, torch.float32, width, torch.int32)
+        return Direction(
+            layers, self.frame_size, 1, torch.float32, width, torch.int32, self.piece_frames
+        )
 
     def decode_direction(self) -> Direction:
         layers = Chain(Dequantize(self.bottleneck), self.decoder)
         width = sum(self.frame_tokens)
-        return Direction(layers, 1, width, torch.int32, self.frame_size, torch.float32)
+        return Direction(
+            layers, 1, width, torch.int32, self.frame_size, torch.float32, self.piece_frames
+        )
 
     def codes_of(self, rows: Tensor) -> Tensor:
         """An encode runner's [..., frames, tokens] -> int64 [..., codebooks, columns]."""
         if (rows < 0).any():  # how the CUDA engine marks such a frame
-            raise FasttokError('the audio overflows the GPU engine\'s range; use backend="torch"')
+            raise FasttokError(OVERFLOW)
         columns = to_columns(rows, self.frame_tokens, max(self.frame_tokens))
         return columns.mT.to(torch.int64, memory_format=torch.contiguous_format)
+
+    def columns_of(self, codes: Array, batched: bool = True) -> Tensor:
+        """What a user gives to be decoded, checked: [..., columns, codebooks]."""
+        return checked_codes(codes, self.bottleneck.codebook_sizes, batched)
+
+    def rows_of(self, columns: Tensor) -> Tensor:
+        """[..., columns, codebooks] -> a decode runner's [..., frames, tokens]."""
+        return code_rows(columns, self.frame_tokens)
 
     def audio_of(self, frames: Tensor, columns: int) -> Tensor:
         """A decode runner's [..., frames, frame_size] -> the samples of so many columns."""
@@ -168,8 +179,6 @@ class Codec(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         """Everything about the codec that its tokens depend on, ready for JSON."""
-        books = zip(self.bottleneck.codebook_sizes, self.frame_tokens, strict=True)
-        rate = self.sample_rate / self.frame_size
         return {
             "weights": self._kept("hash", self._weights_hash),
             "backend": self.backend,
@@ -177,11 +186,42 @@ class Codec(nn.Module):
             "precision": self._precision,
             "sample_rate": self.sample_rate,
             "frame_size": self.frame_size,
-            "codebooks": [{"size": size, "rate": rate * tokens} for size, tokens in books],
+            **({"piece_frames": self.piece_frames} if self.piece_frames else {}),
+            **self._vocabulary(),
         }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_derived": {}, "_watch": None}
+
+    def _vocabulary(self) -> dict[str, Any]:
+        books = zip(self.bottleneck.codebook_sizes, self.frame_tokens, strict=True)
+        rate = self.sample_rate / self.frame_size
+        return {"codebooks": [{"size": size, "rate": rate * tokens} for size, tokens in books]}
+
+    def _codebook_tensors(self) -> list[Tensor]:
+        return [branch.codebooks for _, branch in self.bottleneck.columns()]
+
+    def _reconstruct(self, wave: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The audio, and the bottleneck's values [..., width, steps] and losses."""
+        wave = checked_audio(wave)
+        rows = padded_frames(torch.atleast_2d(wave), self.frame_size).flatten(1)[..., None]
+        output, values, losses = self.bottleneck(self.encoder(rows.to(next(self.parameters()))))
+        audio = self.decoder(output)[:, : wave.shape[-1], 0]
+        return audio.reshape(wave.shape), values.mT if wave.ndim == 2 else values[0].mT, losses
+
+    def _encode(
+        self, wave: Any, sample_rate: int | None, finish: Callable[[Tensor], Tensor]
+    ) -> Tensor | list[Tensor]:
+        is_list, runner = isinstance(wave, list | tuple), self.encode_runner()
+        clips = [checked_audio(x, batched=not is_list) for x in (wave if is_list else [wave])]
+        frames = (self._frames_of(row, sample_rate) for x in clips for row in torch.atleast_2d(x))
+        results = [finish(rows) for rows in runner.run_clips(frames)]
+        if is_list:
+            return results
+        if results:
+            return torch.stack(results) if clips[0].ndim == 2 else results[0]
+        (nothing,) = runner.run_clips([torch.empty(0, self.frame_size).float()])
+        return finish(nothing)[None][:0]
 
     def _runner(self, direction: Callable[[], Direction]) -> Runner:
         return self._kept(
@@ -211,19 +251,7 @@ class Codec(nn.Module):
         def digest(tensor: Tensor) -> bytes:
             return hashlib.sha256(tensor.detach().float().cpu().contiguous().numpy().data).digest()
 
-        tensors = [*self.parameters(), *(q.codebooks for _, q in self.bottleneck.columns())]
+        tensors = [*self.parameters(), *self._codebook_tensors()]
         with ThreadPoolExecutor(4) as pool:
             digests = sorted(set(pool.map(digest, tensors)))
         return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def _stacked(
-    rows: Sequence[Tensor],
-    batch: torch.Size,
-    empty_shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Tensor:
-    if not rows:
-        return torch.empty(0, *empty_shape, dtype=dtype, device=device)
-    return torch.stack(list(rows)) if batch else rows[0]

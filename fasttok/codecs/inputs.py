@@ -13,8 +13,10 @@ from fasttok.nn.token_rows import to_columns, to_rows
 
 Array = Tensor | NDArray[np.generic]
 
+MAX_LATENT = 65_504  # the most that a shard, or the CUDA engine, can hold
 
-def _as_tensor(value: Array, what: str) -> Tensor:
+
+def as_tensor(value: Array, what: str) -> Tensor:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy())  # read-only and reversed arrays are common
     if not isinstance(value, Tensor):
@@ -24,7 +26,7 @@ def _as_tensor(value: Array, what: str) -> Tensor:
 
 def checked_audio(audio: Array, batched: bool = True) -> Tensor:
     """Float32 [samples], or [batch, samples] where that is allowed."""
-    wave = _as_tensor(audio, "audio")
+    wave = as_tensor(audio, "audio")
     if wave.ndim != 1 and not (batched and wave.ndim == 2):
         shapes = "[samples] or [batch, samples]" if batched else "[samples] for each clip of a list"
         raise FasttokError(
@@ -49,7 +51,7 @@ def checked_audio(audio: Array, batched: bool = True) -> Tensor:
 
 def checked_codes(codes: Array, sizes: list[int], batched: bool = True) -> Tensor:
     """[..., codebooks, frames] -> int32 [..., frames, len(sizes)]; absent codebooks are -1."""
-    codes = _as_tensor(codes, "codes")
+    codes = as_tensor(codes, "codes")
     if not (codes.ndim == 2 or (batched and codes.ndim == 3)):
         shapes = "[batch, codebooks, frames] or " if batched else ""
         raise FasttokError(
@@ -72,6 +74,25 @@ def checked_codes(codes: Array, sizes: list[int], batched: bool = True) -> Tenso
             f"range: codes run from 0 to {sizes[where[-1]] - 1}"
         )
     return torch.nn.functional.pad(rows.int(), (0, len(sizes) - given), value=-1)
+
+
+def checked_latents(latents: Array, dim: int, batched: bool = True) -> Tensor:
+    """[..., dim, frames] -> a float32 copy, [..., frames, dim]."""
+    latents = as_tensor(latents, "latents")
+    if not (latents.ndim == 2 or (batched and latents.ndim == 3)) or latents.shape[-2] != dim:
+        shapes = f"[batch, {dim}, frames] or " if batched else ""
+        raise FasttokError(
+            f"latents have shape {list(latents.shape)}; they must be {shapes}[{dim}, frames]"
+        )
+    if not latents.is_floating_point():
+        raise FasttokError(f"latents have type {latents.dtype}; this codec takes floats, not codes")
+    rows = latents.mT.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    if len(outside := (~(rows.abs() <= MAX_LATENT)).nonzero()):
+        raise FasttokError(
+            f"the latent of frame {int(outside[0, -2])} holds {rows[tuple(outside[0])]}; "
+            f"values must lie within {MAX_LATENT} of zero"
+        )
+    return rows
 
 
 def code_rows(columns: Tensor, tokens: Sequence[int]) -> Tensor:

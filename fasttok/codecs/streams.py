@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fasttok.codecs.inputs import Array, checked_audio, checked_codes, code_rows, padded_frames
+from fasttok.codecs.inputs import Array, checked_audio, padded_frames
 from fasttok.codecs.waveform import check_rate, resampler
 from fasttok.engine.runner import Runner, Slot
 from fasttok.errors import FasttokError
@@ -20,6 +20,10 @@ class Stream(ABC):
     """One stream, or several rows in lockstep: the first chunk decides, until the next reset."""
 
     def __init__(self, codec: "Codec") -> None:
+        if codec.piece_frames:
+            raise FasttokError(
+                "this codec is not causal, so it cannot stream; encode and decode whole clips"
+            )
         self.codec = codec
         self.reset()
 
@@ -123,23 +127,23 @@ class DecodeStream(Stream):
         return self.codec.decode_runner()
 
     def _checked(self, chunk: Array) -> tuple[torch.Size, Tensor]:
-        columns = checked_codes(chunk, self.codec.bottleneck.codebook_sizes)
+        columns = self.codec.columns_of(chunk)
         batch, columns = columns.shape[:-2], columns if columns.ndim == 3 else columns[None]
         if self._pending is not None and batch == self._batch:
             columns = torch.cat([self._pending.to(columns.device), columns], dim=1)
-        code_rows(columns, self.codec.frame_tokens)  # refuses them before any stream moves
+        self.codec.rows_of(columns)  # refuses them before any stream moves
         return batch, columns
 
     def _frames(self, chunk: Tensor) -> Tensor:
-        tokens = self.codec.frame_tokens
-        extra = chunk.shape[1] % max(tokens)
+        extra = chunk.shape[1] % max(self.codec.frame_tokens)
         self._pending = chunk[:, -extra:] if extra else None
-        return code_rows(chunk[:, :-extra] if extra else chunk, tokens)
+        return self.codec.rows_of(chunk[:, :-extra] if extra else chunk)
 
     def _rest(self) -> Tensor:
-        nothing = torch.empty(len(self._slots), 0, self.codec.codebooks, dtype=torch.int32)
-        columns = nothing if self._pending is None else self._pending
-        return code_rows(columns, self.codec.frame_tokens)
+        if self._pending is not None:
+            return self.codec.rows_of(self._pending)
+        d = self.codec.decode_direction()
+        return torch.empty(len(self._slots), 0, d.input_rows * d.input_width, dtype=d.input_dtype)
 
     def _result(self, frames: Tensor) -> Tensor:
         return frames.flatten(-2)

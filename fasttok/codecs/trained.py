@@ -14,11 +14,13 @@ import torch
 from msgspec import Meta
 from safetensors.torch import save_file
 
-from fasttok.codecs import mimi
+from fasttok.codecs import mimi, spherevae
 from fasttok.codecs.checkpoint import CONFIG, WEIGHTS, Checkpoint, ConfigError
 from fasttok.codecs.codec import Backbone, Codec
+from fasttok.codecs.latent_codec import LatentCodec
 from fasttok.errors import FasttokError
 from fasttok.nn.adapter import adapter
+from fasttok.nn.posterior import POSTERIORS, Posterior
 from fasttok.nn.split_rvq import AdaptedRVQ, SplitRVQ
 from fasttok.nn.streaming import Chain
 
@@ -28,11 +30,15 @@ MAX_WINDOW = 16
 Size = Annotated[int, Meta(ge=1, le=mimi.MAX_SIZE)]
 Layers = Annotated[int, Meta(ge=0, le=mimi.MAX_LAYERS)]
 Sizes = Annotated[tuple[Size, ...], Meta(min_length=1, max_length=mimi.MAX_LAYERS)]
+Taps = Annotated[int, Meta(ge=1, le=64)]
 Windows = tuple[Annotated[int, Meta(ge=1, le=MAX_WINDOW)], ...]
 
 # For each family: its settings, checked and complete, as a dataclass; and the layers they describe.
 BACKBONES: dict[str, tuple[Callable[[dict[str, Any], ConfigError], Any], Callable[..., Backbone]]]
-BACKBONES = {"mimi": (mimi.MimiConfig.of, mimi.backbone)}
+BACKBONES = {
+    "mimi": (mimi.MimiConfig.of, mimi.backbone),
+    "spherevae": (spherevae.SphereConfig.of, spherevae.backbone),
+}
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,7 +48,7 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class AdapterConfig(Table, frozen=True):
     layers: Layers = 0
     hidden: Size = 128
-    taps: Annotated[int, Meta(ge=1, le=64)] = 3
+    taps: Taps = 3
 
     def build(self, dim: int) -> Chain:
         return adapter(dim, self.layers, self.hidden, self.taps)
@@ -76,13 +82,28 @@ class BottleneckConfig(Table, frozen=True):
     branches: Annotated[tuple[BranchConfig, ...], Meta(min_length=1, max_length=8)]
 
 
+class PosteriorConfig(Table, frozen=True):
+    kind: Literal["sphere", "gaussian", "sigma"] = "sphere"
+    dim: Annotated[int, Meta(ge=2, le=4096)] = 64
+    taps: tuple[Taps, Taps] = (1, 1)  # into the latents, and out of them
+    adapter: AdapterConfig = AdapterConfig()
+
+    def build(self, dim: int, stride: int) -> Posterior:
+        return POSTERIORS[self.kind](dim, self.dim, self.adapter.build(dim), self.taps, stride)
+
+
 class TrainedConfig(Table, frozen=True):
     family: str
     backbone: dict[str, Any]
-    bottleneck: BottleneckConfig
+    bottleneck: BottleneckConfig | None = None
     adapter: AdapterConfig = AdapterConfig()  # before the decoder
+    posterior: PosteriorConfig | None = None  # a continuous bottleneck
     model_type: str = MODEL_TYPE
     format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        if (self.bottleneck is None) == (self.posterior is None):
+            raise ValueError("a model has either `bottleneck` or `posterior`")
 
 
 def backbone_settings(family: str, settings: dict[str, Any], error: ConfigError) -> Any:
@@ -100,12 +121,27 @@ def build(
     """With fresh weights. `learning` goes to the first branch, and `options` to `Codec`."""
     settings = backbone_settings(config.family, config.backbone, error)
     b = BACKBONES[config.family][1](settings)
+    if config.posterior:
+        if config.posterior.taps[1] < b.decoder_stride:
+            remedy = f"this decoder needs at least {b.decoder_stride} out of the latents"
+            raise error("taps", list(config.posterior.taps), remedy)
+        posterior = config.posterior.build(b.dim, b.decoder_stride)
+        frame_size = b.hop * b.decoder_stride
+        return LatentCodec(
+            b.encoder, posterior, _decoder(config, b), b.sample_rate, frame_size, **options
+        )
+    if b.decoder_stride != 1:
+        raise error("backbone", config.backbone, "only continuous latents can feed this decoder")
+    assert config.bottleneck
     first, *others = config.bottleneck.branches
     branches = [first.build(b.dim, **learning or {}), *(other.build(b.dim) for other in others)]
     bottleneck = SplitRVQ({str(number): branch for number, branch in enumerate(branches)})
-    decoder = Chain(OrderedDict(adapter=config.adapter.build(b.dim), backbone=b.decoder))
     frame_size = b.hop * bottleneck.frame_steps
-    return Codec(b.encoder, bottleneck, decoder, b.sample_rate, frame_size, **options)
+    return Codec(b.encoder, bottleneck, _decoder(config, b), b.sample_rate, frame_size, **options)
+
+
+def _decoder(config: TrainedConfig, b: Backbone) -> Chain:
+    return Chain(OrderedDict(adapter=config.adapter.build(b.dim), backbone=b.decoder))
 
 
 def save(codec: Codec, config: TrainedConfig, error: ConfigError, folder: Path) -> None:
@@ -130,7 +166,7 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
         raise FasttokError(f"{checkpoint.config_path}: {error}") from None
     with torch.device("meta"):
         codec = build(config, checkpoint.config_error, **options)
-    if codebooks not in (None, codec.codebooks):
+    if codebooks is not None and codebooks != codec.codebooks:
         raise FasttokError(
             f"codebooks is {codebooks!r}; this model was trained with {codec.codebooks}"
         )
@@ -142,4 +178,4 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
 
 
 def _branches(codec: Codec) -> list[tuple[str, Any]]:
-    return list(codec.bottleneck.items())
+    return [] if isinstance(codec, LatentCodec) else list(codec.bottleneck.items())

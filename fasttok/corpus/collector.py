@@ -20,9 +20,9 @@ class Step:
 
 
 class Collector:
-    def __init__(self, width: int, emit: Emit) -> None:
+    def __init__(self, no_frames: Codes, emit: Emit) -> None:
         self._emit = emit
-        self._empty = np.zeros((0, width), np.int32)
+        self._empty = no_frames
         self._parts: dict[int, dict[int, list[Codes]]] = defaultdict(lambda: defaultdict(list))
         self._queue: queue.Queue[Step | Result | None] = queue.Queue(maxsize=256)
         self._overflowed = False
@@ -59,7 +59,7 @@ class Collector:
             result, row_lanes = pickle.loads(block.news)
             for lane in row_lanes:
                 result.codes.append(self._empty if lane is None else np.concatenate(parts[lane]))
-            if codes[start:at].min(initial=0) < 0 or self._overflowed:
+            if _has_overflowed(codes[start:at]) or self._overflowed:
                 self._overflowed = True
                 _refuse_overflows(result)
             for lane in block.ended:
@@ -70,10 +70,16 @@ class Collector:
             self._emit(losses)
 
 
+def _has_overflowed(frames: Codes) -> bool:
+    """Where the CUDA engine's activations overflow, codes are negative and latents not finite."""
+    return bool(
+        frames.min(initial=0) < 0 if frames.dtype == np.int32 else ~np.isfinite(frames).all()
+    )
+
+
 def _refuse_overflows(result: Result) -> None:
-    """The CUDA engine marks a frame whose activations overflowed with a negative code."""
     pairs = list(zip(result.rows, result.codes, strict=True))
-    bad = {row.stamp: row for row, codes in pairs if codes.min(initial=0) < 0}
+    bad = {row.stamp: row for row, codes in pairs if _has_overflowed(codes)}
     reason = "the audio overflows the GPU engine's number range"
     result.failures += [Failure(r.id, reason, r.recording, True) for r in bad.values()]
     result.rows = [row for row, _ in pairs if row.stamp not in bad]

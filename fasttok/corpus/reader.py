@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from fasttok.corpus.output import shards
 from fasttok.corpus.output.folder import Folder
 from fasttok.corpus.output.index import ROW_BITS, Index, Numbers
 from fasttok.corpus.output.journal import Journal
+from fasttok.corpus.output.tables import values_of
+from fasttok.corpus.work import Row
 from fasttok.errors import FasttokError
 
 OPEN_SHARDS = 64
@@ -32,7 +34,8 @@ def open_tokens(out: storage.PathLike) -> "Corpus":
 @dataclass(frozen=True, eq=False)
 class TokenRecord:
     id: str
-    codes: NDArray[np.int32]  # [codebooks, frames]; a slower codebook's tokens are repeated
+    values: NDArray[Any]  # the codes or the latents, as `Codec.decode` takes them
+    concentration: NDArray[np.float32] | None  # [frames], of latents on a sphere
     num_samples: int  # at the codec's rate, before padding
     text: str | None
     speaker: str | None
@@ -42,6 +45,20 @@ class TokenRecord:
     source_rate: int
     extra: dict[str, Any]
     stamp: int
+
+    @property
+    def codes(self) -> NDArray[np.int32]:
+        """[codebooks, frames]; a slower codebook's tokens are repeated."""
+        if self.values.dtype == np.float16:
+            raise FasttokError(f"{self.id} has continuous `latents`, not codes")
+        return self.values
+
+    @property
+    def latents(self) -> NDArray[np.float16]:
+        """[dim, frames]"""
+        if self.values.dtype != np.float16:
+            raise FasttokError(f"{self.id} has `codes`, not continuous latents")
+        return self.values
 
 
 class Corpus(Mapping[str, TokenRecord]):
@@ -60,6 +77,20 @@ class Corpus(Mapping[str, TokenRecord]):
     @property
     def path(self) -> str:
         return self.folder.location
+
+    @property
+    def continuous(self) -> bool:
+        """Whether its records have latents in place of codes."""
+        return "latents" in self.info
+
+    @property
+    def codebooks(self) -> int | None:
+        """Their number, as `fasttok.load` takes it."""
+        return None if self.continuous else len(self.info["codebooks"])
+
+    def require_codes(self, purpose: str) -> None:
+        if self.continuous:
+            raise FasttokError(f"{self.path} holds continuous latents; {purpose} needs codes")
 
     def source(self, moved_to: storage.PathLike | None = None) -> str:
         """Where the audio is. An address in a stored record is not contacted unasked."""
@@ -133,13 +164,13 @@ class Corpus(Mapping[str, TokenRecord]):
             return shard.read_row_group(group, columns, use_threads=False)
 
     def records(self, name: str, group: int) -> list[TokenRecord]:
-        records = _records(self.read_group(name, group))
+        records = _records(self.read_group(name, group), self.info)
         return [records[row] for row in self.current_rows(name, group)]
 
     def all_records(self, name: str) -> Iterator[TokenRecord]:
         """A shard's rows, replaced ones too. It needs no index, so no other shard."""
         for table in shards.row_groups(self.folder, name):
-            yield from _records(table)
+            yield from _records(table, self.info)
 
     def _open_shard(self, name: str) -> tuple[Any, list[int]]:
         """The file, and the row at which each of its groups starts."""
@@ -152,7 +183,7 @@ class Corpus(Mapping[str, TokenRecord]):
             name, row = self.shards[place >> ROW_BITS], place % (1 << ROW_BITS)
             starts = self.shard(name)[1]
             group = bisect_right(starts, row) - 1
-            (record,) = _records(self._group(name, group).slice(row - starts[group], 1))
+            (record,) = _records(self._group(name, group).slice(row - starts[group], 1), self.info)
             if record.id == id:
                 return record
         raise KeyError(id)
@@ -173,11 +204,9 @@ class _Items(ItemsView[str, TokenRecord]):
         return ((record.id, record) for record in self._mapping.values())
 
 
-def _records(table: pa.Table) -> list[TokenRecord]:
-    records = []
-    for row, books in zip(table.drop_columns("codes").to_pylist(), table["codes"], strict=True):
-        values, ends = shards.to_numpy(books.values.values), shards.to_numpy(books.values.offsets)
-        codes = shards.repeated([values[a:b] for a, b in pairwise(ends.tolist())])
+def _records(table: pa.Table, info: records.Record) -> list[TokenRecord]:
+    clips, found = table.select(Row._fields).to_pylist(), []
+    for row, (values, concentration) in zip(clips, values_of(table, info), strict=True):
         row["extra"] = json.loads(row["extra"] or "{}")
-        records.append(TokenRecord(codes=codes, **row))
-    return records
+        found.append(TokenRecord(values=values, concentration=concentration, **row))
+    return found

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from fasttok.codecs.codec import Codec
-from fasttok.codecs.inputs import checked_codes, code_rows
 from fasttok.codecs.loading import load
 from fasttok.corpus import storage
 from fasttok.corpus.output import record as records
@@ -46,7 +45,7 @@ def decode_to_files(
     if storage.is_url(os.fspath(out)):
         raise FasttokError(f"{out}: WAV files go to a local folder")
     device = device or default_device()
-    codec = load(model_of(corpus, model), len(corpus.info["codebooks"]), device)
+    codec = load(model_of(corpus, model), corpus.codebooks, device)
     records.require_equal(corpus.folder, corpus.info, codec.describe(), records.MODEL_KEYS)
     root, taken = Path(storage.absolute(out)).resolve(), set[Path]()
     clips = (corpus[id] for id in dict.fromkeys(ids)) if ids else corpus.values()
@@ -92,8 +91,7 @@ class _Output:
             raise FasttokError(f"{clip.id} is too long for a WAV file")
         self.path, self._left = path, clip.num_samples
         try:
-            columns = checked_codes(clip.codes, codec.bottleneck.codebook_sizes)
-            self.codes = code_rows(columns, codec.frame_tokens)
+            self.codes = codec.rows_of(codec.columns_of(clip.values))
         except FasttokError as error:
             raise FasttokError(f"{clip.id}: {error}") from error
         if len(self.codes) != -(-clip.num_samples // codec.frame_size):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING
 
+import torch
+
 from fasttok.corpus.blocks import Layout
 from fasttok.corpus.collector import Collector, Step
 from fasttok.corpus.feed import Feed
@@ -34,7 +36,10 @@ class Slots(dict[int, Slot]):
 class Scheduler:
     def __init__(self, codec: "Codec", feeds: list[Feed], batch: int, split_channels: bool) -> None:
         self.runner = runner = codec.encode_runner()
-        self.width = sum(codec.frame_tokens)
+        direction = codec.encode_direction()
+        self._no_frames = torch.empty(
+            0, direction.output_values, dtype=direction.output_dtype, device="cpu"
+        ).numpy()
         streams = min(batch, runner.max_slots)
         while len(feeds) > streams:
             feeds.pop().close()
@@ -54,7 +59,7 @@ class Scheduler:
 
     def run(self, take: Take, emit: Emit, finished: Callable[[], bool]) -> None:
         """Encode the tasks that `take` gives until `finished`. `emit` runs on another thread."""
-        collector = Collector(self.width, emit)
+        collector = Collector(self._no_frames, emit)
         under_way: deque[Step] = deque()
         try:
             for feed in self.feeds:

@@ -3,11 +3,10 @@
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fasttok.codecs.waveform import Samples
+from fasttok.corpus.work import Codes
 
 
 class Staging:
@@ -28,7 +27,7 @@ class Staging:
     def download(self, codes: torch.Tensor) -> None:
         self._codes = codes.cpu().numpy().copy()
 
-    def fetch(self) -> NDArray[np.int32]:
+    def fetch(self) -> Codes:
         """The oldest step's codes."""
         return self._codes
 
@@ -66,7 +65,7 @@ class CudaStaging(Staging):
         host = codes.to("cpu", non_blocking=True)  # torch pins the target of such a copy
         self._under_way.append((host, self._compute.record_event()))
 
-    def fetch(self) -> NDArray[np.int32]:
+    def fetch(self) -> Codes:
         host, copied = self._under_way.popleft()
         copied.synchronize()
         return host.numpy().copy()  # a long file keeps its codes, which must not stay pinned

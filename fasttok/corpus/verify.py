@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fasttok.corpus.backlog import encode_all
 from fasttok.corpus.encoder import LocalEncoder, Settings
 from fasttok.corpus.output import record as records
 from fasttok.corpus.output.index import Index
-from fasttok.corpus.output.shards import by_codebook, repeated
+from fasttok.corpus.output.tables import frame_tokens, to_table, values_of
 from fasttok.corpus.reader import Corpus, TokenRecord
 from fasttok.corpus.restore import default_device, model_of
 from fasttok.corpus.waveforms import source_tasks
@@ -56,13 +57,20 @@ def verify_tokens(
 
 
 def _faults(record: TokenRecord, info: records.Record) -> Iterator[str]:
-    sizes = np.array([book["size"] for book in info["codebooks"]])
-    frames = -(-record.num_samples // info["frame_size"])
-    shape = len(sizes), frames * max(records.frame_tokens(info))
-    if record.codes.shape != shape:
-        yield f"its codes have shape {record.codes.shape}, not {shape}"
-    elif ((record.codes < 0) | (record.codes >= sizes[:, None])).any():
-        yield "a code is out of range"
+    values, latents = record.values, info.get("latents")
+    steps = -(-record.num_samples // info["frame_size"]) * max(frame_tokens(info))
+    shape = latents["dim"] if latents else len(info["codebooks"]), steps
+    if values.shape != shape:
+        yield f"its {'latents' if latents else 'codes'} have shape {values.shape}, not {shape}"
+    elif not latents:
+        if ((values < 0) | (values >= [[book["size"]] for book in info["codebooks"]])).any():
+            yield "a code is out of range"
+    elif not np.isfinite(values).all():
+        yield "a latent is not finite"
+    elif latents["kind"] == "sphere":
+        kappa = record.concentration
+        if kappa is None or kappa.shape != (steps,) or not (kappa >= 1).all():
+            yield "its concentrations are missing or out of range"
 
 
 def _encode_again(
@@ -77,20 +85,20 @@ def _encode_again(
     tasks = source_tasks(corpus, set(left), source)
     settings = Settings(
         model_of(corpus, model),
-        len(info["codebooks"]),
+        corpus.codebooks,
         info["backend"],
         info["precision"],
         split_channels=info["split_channels"],
     )
     device = device or ("cpu" if info["device"].startswith("cpu") else default_device())
 
-    tokens = records.frame_tokens(info)
-
     def compare(result: Result) -> None:
-        for row, codes in zip(result.rows, result.codes, strict=True):
+        for row, frames in zip(result.rows, result.codes, strict=True):
             if record := left.pop(row.id, None):
                 report.encoded += 1
-                is_equal = np.array_equal(repeated(by_codebook(codes, tokens)), record.codes)
+                (fresh,) = values_of(to_table([row], [frames], info), info)
+                pairs: Any = zip(fresh, (record.values, record.concentration), strict=True)
+                is_equal = all(np.array_equal(new, old) for new, old in pairs)
                 if not is_equal or row.num_samples != record.num_samples:
                     report.problems.append(f"{row.id}: its audio now gives other tokens")
 

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 AUDIO_EXTENSIONS = (
@@ -17,7 +16,7 @@ AUDIO_EXTENSIONS = (
 STATE = "__fasttok__"  # in an output folder; Arrow, Spark and Hugging Face datasets skip this name
 MAX_ARCHIVE_CLIPS = 1 << 32
 
-Codes = NDArray[np.int32]
+Codes = NDArray[Any]  # an encode runner's rows: int32 codes, or float32 parameters of latents
 
 
 def stamp_of(*facts: object) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from fasttok.errors import FasttokError
-from fasttok.train.recipe import Data, Recipe
+from fasttok.train.recipe import BaseRecipe, Data
 from fasttok.train.store import Batch, Store, StoredClip
 
 
@@ -99,7 +99,7 @@ def segment_rows(store: Store, data: Data) -> int:
 class TrainingBatches(Dataset[list[Batch]]):
     """Item n is one rank's batches for step n. Ranks and accumulation share out one draw."""
 
-    def __init__(self, tape: Tape, recipe: Recipe, rank: int, ranks: int) -> None:
+    def __init__(self, tape: Tape, recipe: BaseRecipe, rank: int, ranks: int) -> None:
         self._tape, self._rank, self._seed = tape, rank, recipe.run.seed
         self._shape = (ranks, recipe.run.accumulate, recipe.data.batch)
         self._rows = segment_rows(tape.store, recipe.data)

@@ -19,7 +19,7 @@ from fasttok.codecs.checkpoint import WEIGHTS
 from fasttok.errors import FasttokError
 from fasttok.train.files import DRAFT_PREFIX, drafts_for, replacing
 from fasttok.train.objective import Objective, recipe_error
-from fasttok.train.recipe import Recipe
+from fasttok.train.recipe import BaseRecipe, recipe_of
 from fasttok.train.store import StoredClip
 
 FORMAT_VERSION = 1
@@ -67,7 +67,7 @@ class RunFolder:
                 shutil.rmtree(draft)
             yield
 
-    def progress(self, recipe: Recipe, data: str, features: str) -> Progress:
+    def progress(self, recipe: BaseRecipe, data: str, features: str) -> Progress:
         """Where the run stands, if it is the same run."""
         now = Progress(json.loads(msgspec.json.encode(recipe)), data, features)
         if not (path := self.path / CHECKPOINT).exists():
@@ -79,7 +79,7 @@ class RunFolder:
                 raise ValueError(f"its format version is {version}, so upgrade fasttok")
             saved = msgspec.convert(record, Progress)
             # Through the schema, which fills in keys that an earlier release did not have.
-            old = _flat(json.loads(msgspec.json.encode(msgspec.convert(saved.recipe, Recipe))))
+            old = _flat(json.loads(msgspec.json.encode(recipe_of(saved.recipe))))
         except (SafetensorError, KeyError, ValueError, msgspec.ValidationError) as error:
             raise FasttokError(f"cannot resume from {path}: {error}") from None
         old |= {"the corpus": saved.data, "the model's input": saved.features}

@@ -24,12 +24,12 @@ from fasttok.nn.soft_rvq import SoftRVQ
 from fasttok.nn.split_rvq import AdaptedRVQ, Quantize, branch_input
 from fasttok.nn.streaming import Chain
 from fasttok.train import token_losses
-from fasttok.train.objective import Objective, learning_options, recipe_error
+from fasttok.train.objective import TokenObjective, learning_options, recipe_error
 from fasttok.train.recipe import Recipe
 from fasttok.train.store import Batch, Features
 
 
-class LatentObjective(Objective):
+class LatentObjective(TokenObjective):
     source: Codec
     quantizer: AdaptedRVQ
     adapter: Chain

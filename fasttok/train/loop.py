@@ -16,7 +16,7 @@ from fasttok.train.batches import Tape, TrainingBatches, even_batches
 from fasttok.train.display import Display
 from fasttok.train.folder import Progress, RunFolder
 from fasttok.train.objective import Objective
-from fasttok.train.recipe import Recipe, value_at
+from fasttok.train.recipe import BaseRecipe, value_at
 from fasttok.train.store import Batch
 
 MAX_SKIPPED = 25  # steps in a row; fp16's loss scale can need 16 to settle
@@ -29,7 +29,7 @@ class Loop:
     def __init__(
         self,
         objective: Objective,
-        recipe: Recipe,
+        recipe: BaseRecipe,
         tapes: tuple[Tape, Tape],
         folder: RunFolder,
         progress: Progress,
@@ -120,10 +120,8 @@ class Loop:
         elif step % run.log_every == 0:
             display.plot(step, "training", losses)
             share = (step - 0.5) / run.steps
-            schedules = {
-                "rate": value_at(self.recipe.optimizer.rate, share),
-                "temperature": value_at(self.recipe.regularizer.temperature, share),
-            }
+            schedules = {"rate": value_at(self.recipe.optimizer.rate, share)}
+            schedules |= self.objective.schedules()
             display.plot(step, "schedule", schedules | self.recipe.weights.at(share))
         if step % run.validate_every == 0 or step == run.steps:
             self._validate(display)

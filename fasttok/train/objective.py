@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fasttok.codecs.codec import Codec
 from fasttok.codecs.trained import TrainedConfig
 from fasttok.errors import FasttokError
-from fasttok.train.recipe import Recipe
+from fasttok.train.recipe import BaseRecipe, Recipe
 from fasttok.train.store import Batch, Features
 from fasttok.train.token_losses import TokenLosses
 
@@ -21,9 +21,8 @@ class Objective(nn.Module, ABC):
     codec: Codec
     config: TrainedConfig
     features: Features
-    tokens: TokenLosses
 
-    def __init__(self, recipe: Recipe, terms: Collection[str], kind: str) -> None:
+    def __init__(self, recipe: BaseRecipe, terms: Collection[str], kind: str) -> None:
         super().__init__()
         if foreign := sorted(recipe.weights.used() - set(terms)):
             raise FasttokError(
@@ -42,21 +41,45 @@ class Objective(nn.Module, ABC):
         """Fit the initial weights to the data. Every rank gets the same batch."""
 
     def set_progress(self, progress: float) -> None:
-        self.tokens.set_progress(progress)
+        """Follow its own schedules to this share of the run."""
+
+    def schedules(self) -> dict[str, float]:
+        """Where those stand."""
+        return {}
 
     @torch.no_grad()
     def validate(self, batches: Iterable[Batch], wanted: Collection[str]) -> dict[str, float]:
-        """Mean losses, the share of each codebook in use, and how soft the assignment is."""
-        rows, used = [], []
-        for batch in batches:
-            rows.append(self(batch, wanted))
-            rows[-1]["assignment_entropy"] = self.tokens.layers[0].entropy().mean()
-            used.append([layer.indices.flatten() for layer in self.tokens.layers])
-        figures = {name: torch.stack([row[name] for row in rows]).mean().item() for name in rows[0]}
+        """The means of the losses and of `observe`'s figures."""
+        rows = [self(batch, wanted) | self.observe() for batch in batches]
+        return {name: torch.stack([row[name] for row in rows]).mean().item() for name in rows[0]}
+
+    def observe(self) -> dict[str, Tensor]:
+        """Figures of the last batch that are no losses."""
+        return {}
+
+
+class TokenObjective(Objective):
+    tokens: TokenLosses
+
+    def set_progress(self, progress: float) -> None:
+        self.tokens.set_progress(progress)
+
+    def schedules(self) -> dict[str, float]:
+        (_, quantizer), *_ = self.codec.bottleneck.columns()
+        return {"temperature": quantizer.temperature}
+
+    def validate(self, batches: Iterable[Batch], wanted: Collection[str]) -> dict[str, float]:
+        """Also the share of each codebook in use."""
+        self._used: list[list[Tensor]] = []
+        figures = super().validate(batches, wanted)
         for number, layer in enumerate(self.tokens.layers):
-            codes = torch.cat([row[number] for row in used]).unique()
+            codes = torch.cat([row[number] for row in self._used]).unique()
             figures[f"usage_{number}"] = len(codes) / len(layer.codebook)
         return figures
+
+    def observe(self) -> dict[str, Tensor]:
+        self._used.append([layer.indices.flatten() for layer in self.tokens.layers])
+        return {"assignment_entropy": self.tokens.layers[0].entropy().mean()}
 
 
 def learning_options(recipe: Recipe) -> dict[str, object]:

@@ -4,9 +4,9 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, field, structs
+from msgspec import Meta, convert, field, structs
 
-from fasttok.codecs.trained import AdapterConfig, BranchConfig, Layers, Size, Table
+from fasttok.codecs.trained import AdapterConfig, BranchConfig, Layers, PosteriorConfig, Size, Table
 
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
@@ -94,6 +94,7 @@ class Weights(Table, frozen=True):
     codebook: Schedule = 0.0
     commitment: Schedule = 0.0
     ar: Schedule = 0.0
+    kl: Schedule = 0.0
 
     def __post_init__(self) -> None:
         _check_order(**structs.asdict(self))
@@ -139,14 +140,29 @@ class Run(Table, frozen=True):
     checkpoint_every: Count = 1000
 
 
-class Recipe(Table, frozen=True):
-    quantizer: BranchConfig
+class BaseRecipe(Table, frozen=True, kw_only=True):
     weights: Weights
     model: Model = Model()
-    codebooks: Codebooks = Codebooks()
-    regularizer: Regularizer = Regularizer()
     discriminators: Discriminators = Discriminators()
     teacher: Teacher = Teacher()
     optimizer: Optimizer = Optimizer()
     data: Data = Data()
     run: Run = Run()
+
+
+class Recipe(BaseRecipe, frozen=True, kw_only=True):
+    """For tokens."""
+
+    quantizer: BranchConfig
+    codebooks: Codebooks = Codebooks()
+    regularizer: Regularizer = Regularizer()
+
+
+class ContinuousRecipe(BaseRecipe, frozen=True, kw_only=True):
+    latents: PosteriorConfig
+    initial_noise: Positive | None = None  # against a mean of unit variance; None leaves it fresh
+
+
+def recipe_of(table: dict[str, Any]) -> BaseRecipe:
+    """Raises msgspec's ValidationError."""
+    return convert(table, ContinuousRecipe if "latents" in table else Recipe)

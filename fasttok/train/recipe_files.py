@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from fasttok.errors import FasttokError
-from fasttok.train.recipe import Recipe
+from fasttok.train.recipe import BaseRecipe, recipe_of
 
 RECIPES = Path(__file__).parent / "recipes"
 OVERLAYS = RECIPES / "overlays"
@@ -18,7 +18,9 @@ OVERLAYS = RECIPES / "overlays"
 Name = str | os.PathLike[str]
 
 
-def read_recipe(name: Name, overlays: Sequence[Name] = (), overrides: Sequence[str] = ()) -> Recipe:
+def read_recipe(
+    name: Name, overlays: Sequence[Name] = (), overrides: Sequence[str] = ()
+) -> BaseRecipe:
     """A name is one that ships with fasttok, or the path of a TOML file."""
     layers = _with_bases(_find(name, RECIPES, Path()))
     layers += [_read(_find(overlay, OVERLAYS, Path())) for overlay in overlays]
@@ -27,7 +29,7 @@ def read_recipe(name: Name, overlays: Sequence[Name] = (), overrides: Sequence[s
     for layer in layers:
         merged = _merged(merged, layer)
     try:
-        return msgspec.convert(merged, Recipe)
+        return recipe_of(merged)
     except msgspec.ValidationError as error:
         sources = ", ".join([str(name), *map(str, overlays), *overrides])
         cause = str(error).replace("Object contains unknown field", "unknown key")

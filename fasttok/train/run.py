@@ -12,12 +12,13 @@ from fasttok.corpus import storage
 from fasttok.errors import FasttokError
 from fasttok.train.audio_objective import AudioObjective
 from fasttok.train.batches import split
+from fasttok.train.continuous_objective import ContinuousObjective
 from fasttok.train.display import Display, counted
 from fasttok.train.folder import CLIPS, RECIPE, Progress, RunFolder
 from fasttok.train.latent_objective import LatentObjective
 from fasttok.train.loop import Loop
 from fasttok.train.objective import Objective
-from fasttok.train.recipe import Recipe
+from fasttok.train.recipe import BaseRecipe, ContinuousRecipe, Recipe
 from fasttok.train.store import Store
 
 Location = str | os.PathLike[str]
@@ -26,7 +27,7 @@ PATIENCE = timedelta(hours=24)  # of the other processes, while the first reads 
 
 
 def train(
-    recipe: Recipe,
+    recipe: BaseRecipe,
     data: Location,
     out: Location,
     *,
@@ -68,11 +69,14 @@ def train(
     return state.validations
 
 
-def new_objective(recipe: Recipe, device: torch.device) -> Objective:
+def new_objective(recipe: BaseRecipe, device: torch.device) -> Objective:
+    if isinstance(recipe, ContinuousRecipe):
+        return ContinuousObjective(recipe)
+    assert isinstance(recipe, Recipe)
     return LatentObjective(recipe, device) if recipe.model.pretrained else AudioObjective(recipe)
 
 
-def _accelerator(recipe: Recipe) -> Accelerator:
+def _accelerator(recipe: BaseRecipe) -> Accelerator:
     cpu, precision = not torch.cuda.is_available(), recipe.run.precision
     if cpu and precision == "fp16":
         raise FasttokError("run.precision is fp16, which needs a GPU; use bf16 or fp32")

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fasttok.corpus.output.shards import SCHEMA
+from fasttok.corpus.output.tables import SCHEMA
 
 SAMPLE_RATE = 24_000
 

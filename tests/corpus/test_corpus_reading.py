@@ -53,8 +53,8 @@ def test_what_is_not_tokens_or_is_too_new_is_refused(out, tmp_path):
     with pytest.raises(FasttokError, match="does not exist"):
         fasttok.open_tokens(tmp_path / "none")
     (tmp_path / "__fasttok__").mkdir()
-    (tmp_path / "__fasttok__" / "record.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(FasttokError, match="is in format 2; update fasttok"):
+    (tmp_path / "__fasttok__" / "record.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(FasttokError, match="is in format 3; update fasttok"):
         fasttok.open_tokens(tmp_path)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fasttok.corpus.output.folder import Draft, Folder
-from fasttok.corpus.output.shards import count_rows, read_columns, to_numpy
+from fasttok.corpus.output.shards import count_rows, read_columns
+from fasttok.corpus.output.tables import to_numpy
 from fasttok.corpus.work import STATE
 
 INDEX = f"{STATE}/index.bin"  # the header's size, the shards' names, then the three columns

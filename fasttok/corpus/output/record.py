@@ -12,8 +12,9 @@ from fasttok.corpus.work import STATE
 from fasttok.errors import FasttokError
 
 RECORD = f"{STATE}/record.json"
-FORMAT = 1
-MODEL_KEYS = ("weights", "sample_rate", "frame_size", "codebooks")  # what decoding depends on
+FORMAT = 2  # which added latents; codes are still written as 1, which every release reads
+# What decoding depends on.
+MODEL_KEYS = ("weights", "sample_rate", "frame_size", "piece_frames", "codebooks", "latents")
 _NOTES = ("model", "input", "decoder")  # they may change between runs
 
 Record = dict[str, Any]
@@ -22,7 +23,7 @@ Record = dict[str, Any]
 def new(model: object, source: str, description: Mapping[str, Any]) -> Record:
     name = model if isinstance(model, str) else None
     return {
-        "format": FORMAT,
+        "format": 2 if "latents" in description else 1,
         "model": name,
         "input": storage.without_secrets(source),
         **description,
@@ -44,12 +45,6 @@ def read(folder: Folder) -> Record | None:
     if is_newer:
         raise FasttokError(f"{folder.location} is in format {record['format']}; update fasttok")
     return record
-
-
-def frame_tokens(record: Mapping[str, Any]) -> list[int]:
-    """How many tokens each codebook has in a frame of `frame_size` samples."""
-    frame_seconds = record["frame_size"] / record["sample_rate"]
-    return [round(book["rate"] * frame_seconds) for book in record["codebooks"]]
 
 
 def check_folder(folder: Folder, source: str) -> None:
@@ -92,13 +87,17 @@ def binding_keys(record: Record) -> list[str]:
 def require_equal(
     folder: Folder, old: Mapping[str, Any], new: Mapping[str, Any], keys: Iterable[str]
 ) -> None:
-    changed = [key for key in keys if old.get(key) != new[key]]
+    changed = [key for key in keys if old.get(key) != new.get(key)]
     if changed:
-        parts = (f"{key} {_brief(old.get(key))} there, {_brief(new[key])} here" for key in changed)
+        parts = (
+            f"{key} {_brief(old.get(key))} there, {_brief(new.get(key))} here" for key in changed
+        )
         raise FasttokError(f"{folder.location} was made with other settings: {'; '.join(parts)}")
 
 
 def _brief(value: Any) -> str:
     if isinstance(value, list):
         return f"{len(value)} of size {'/'.join(sorted({str(book['size']) for book in value}))}"
+    if isinstance(value, dict):
+        return f"{value['kind']} of {value['dim']} values"
     return str(value)[:23]

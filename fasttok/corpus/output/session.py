@@ -11,7 +11,8 @@ from fasttok.corpus.output.index import NOTHING, Index
 from fasttok.corpus.output.journal import Journal
 from fasttok.corpus.output.lease import Lease, OutputBusy
 from fasttok.corpus.output.record import Record
-from fasttok.corpus.output.shards import read_columns, to_numpy
+from fasttok.corpus.output.shards import read_columns
+from fasttok.corpus.output.tables import to_numpy
 from fasttok.corpus.output.tidy import tidy
 from fasttok.corpus.output.writer import Writer
 from fasttok.corpus.plan import Done

@@ -1,9 +1,8 @@
-"""Rows become Parquet shards."""
+"""Tables become Parquet shards."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,82 +11,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from fasttok.corpus.output.folder import Draft, Folder
-from fasttok.corpus.work import Codes, Row
+from fasttok.corpus.output.tables import from_numpy, schema_of
 from fasttok.errors import FasttokError
 
-SCHEMA = pa.schema(
-    [
-        ("id", pa.string()),
-        ("codes", pa.list_(pa.list_(pa.int32()))),
-        ("num_samples", pa.int64()),
-        ("text", pa.string()),
-        ("speaker", pa.string()),
-        ("recording", pa.string()),
-        ("offset", pa.float64()),
-        ("channel", pa.int32()),
-        ("source_rate", pa.int32()),
-        ("extra", pa.string()),
-        ("stamp", pa.int64()),
-    ]
-)
 GROUP_BYTES = 1 << 20  # in memory; reading one row decodes its whole group
 MAX_SHARD_BYTES = 256 << 20
 SMALL_SHARD_BYTES = 32 << 20  # smaller shards get merged
-
-
-def by_codebook(frames: Codes, tokens: Sequence[int]) -> list[Codes]:
-    """A runner's rows, which hold `tokens[i]` codes of codebook i, as each codebook's sequence."""
-    return [frames[:, a:b].ravel() for a, b in pairwise([0, *accumulate(tokens)])]
-
-
-def repeated(books: Sequence[Codes]) -> Codes:
-    """[codebooks, frames at the fastest rate]"""
-    longest = max(map(len, books), default=0)
-    if any(len(book) != longest and (not len(book) or longest % len(book)) for book in books):
-        raise FasttokError(f"a row's codebooks have lengths {[*map(len, books)]}; it is damaged")
-    return np.array([b if len(b) == longest else b.repeat(longest // len(b)) for b in books])
-
-
-def to_table(rows: Sequence[Row], codes: Sequence[Codes], tokens: Sequence[int]) -> pa.Table:
-    codebooks = len(tokens)
-    lengths = np.outer([len(clip) for clip in codes], tokens).ravel()
-    if max(tokens) == 1:  # the same, in one copy for each row
-        parts = [clip.T.ravel() for clip in codes]
-    else:
-        parts = [book for clip in codes for book in by_codebook(clip, tokens)]
-    values = _array(np.concatenate(parts), pa.int32())
-    columns = dict(zip(Row._fields, zip(*rows, strict=True), strict=True))
-    arrays = {name: _column(column, SCHEMA.field(name).type) for name, column in columns.items()}
-    arrays["codes"] = pa.ListArray.from_arrays(
-        _offsets([codebooks] * len(rows)), pa.ListArray.from_arrays(_offsets(lengths), values)
-    )
-    return pa.Table.from_arrays([arrays[name] for name in SCHEMA.names], schema=SCHEMA)
-
-
-# Arrays are built from buffers because pa.array and to_numpy import pandas, which takes 0.5 s.
-def _array(values: NDArray[Any], kind: pa.DataType, valid: Any = None) -> pa.Array:
-    return pa.Array.from_buffers(kind, len(values), [valid, pa.py_buffer(values)])
-
-
-def _offsets(lengths: Any) -> pa.Array:
-    return _array(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), pa.int32())
-
-
-def _column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    valid = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
-    if kind != pa.string():
-        return _array(np.array([value or 0 for value in values], str(kind)), kind, valid)
-    texts = [(value or "").encode() for value in values]
-    buffers = [valid, _offsets([*map(len, texts)]).buffers()[1], pa.py_buffer(b"".join(texts))]
-    return pa.Array.from_buffers(kind, len(values), buffers)
-
-
-def to_numpy(array: pa.Array) -> NDArray[Any]:
-    """A view of numbers without nulls."""
-    dtype = np.dtype(str(array.type))
-    if not len(array):
-        return np.zeros(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 class Shard:
@@ -99,7 +28,7 @@ class Shard:
         self._held = 0  # bytes
         self._writer = pq.ParquetWriter(
             self._draft.file,
-            SCHEMA,
+            schema_of(record),
             compression="zstd",
             use_dictionary=["codes.list.element.list.element", "speaker", "recording"],
             write_statistics=["id", "num_samples"],
@@ -193,9 +122,7 @@ def merge(
             for table in row_groups(folder, source):
                 numbers, start = np.arange(start, start + len(table)), start + len(table)
                 if dropped is not None:
-                    table = table.take(
-                        _array(np.flatnonzero(~np.isin(numbers, dropped)), pa.int64())
-                    )
+                    table = table.take(from_numpy(np.flatnonzero(~np.isin(numbers, dropped))))
                 shard.add(table)
                 rows += len(table)
         size = shard.publish(name) if rows else 0

@@ -7,7 +7,7 @@ from typing import Any
 from fasttok.corpus.output import journal, shards
 from fasttok.corpus.output.folder import Folder, new_names
 from fasttok.corpus.output.lease import Lease
-from fasttok.corpus.output.record import frame_tokens
+from fasttok.corpus.output.tables import to_table
 from fasttok.corpus.share import Share
 from fasttok.corpus.work import Result
 
@@ -60,8 +60,7 @@ class Writer:
     def _write_held(self) -> None:
         if self._held.rows:
             self._shard = self._shard or shards.Shard(self._folder, self._record)
-            tokens = frame_tokens(self._record)
-            self._shard.add(shards.to_table(self._held.rows, self._held.codes, tokens))
+            self._shard.add(to_table(self._held.rows, self._held.codes, self._record))
         self._held, self._held_bytes = Result(), 0
 
     def _publish(self) -> None:
