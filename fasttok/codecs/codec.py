@@ -33,7 +33,9 @@ class Backbone:
     dim: int
     sample_rate: int
     hop: int
-    decoder_stride: int = 1  # the encoder's rows to each row that the decoder reads
+    # Around continuous latents, which are the encoder's rows:
+    decoder_stride: int = 1  # latents to each row that the decoder reads
+    frame_latents: int = 1
 
 
 @dataclass
@@ -89,7 +91,9 @@ class Codec(nn.Module):
 
     @property
     def backend(self) -> str:
-        return backends.choose(self._backend, self.device, self._precision)
+        return backends.choose(
+            self._backend, self.device, self._precision, causal=not self.piece_frames
+        )
 
     def forward(self, wave: Tensor) -> CodecOutput:
         """Reconstruct [batch, samples] at the codec's rate. Call `train()` first to train it."""

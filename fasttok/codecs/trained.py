@@ -88,8 +88,9 @@ class PosteriorConfig(Table, frozen=True):
     taps: tuple[Taps, Taps] = (1, 1)  # into the latents, and out of them
     adapter: AdapterConfig = AdapterConfig()
 
-    def build(self, dim: int, stride: int) -> Posterior:
-        return POSTERIORS[self.kind](dim, self.dim, self.adapter.build(dim), self.taps, stride)
+    def build(self, b: Backbone) -> Posterior:
+        shape = self.taps, b.decoder_stride, b.frame_latents
+        return POSTERIORS[self.kind](b.dim, self.dim, self.adapter.build(b.dim), *shape)
 
 
 class TrainedConfig(Table, frozen=True):
@@ -125,8 +126,7 @@ def build(
         if config.posterior.taps[1] < b.decoder_stride:
             remedy = f"this decoder needs at least {b.decoder_stride} out of the latents"
             raise error("taps", list(config.posterior.taps), remedy)
-        posterior = config.posterior.build(b.dim, b.decoder_stride)
-        frame_size = b.hop * b.decoder_stride
+        posterior, frame_size = config.posterior.build(b), b.hop * b.frame_latents
         return LatentCodec(
             b.encoder, posterior, _decoder(config, b), b.sample_rate, frame_size, **options
         )

@@ -31,12 +31,13 @@ class Posterior(nn.Module, ABC):
         adapter: Chain | None = None,
         taps: tuple[int, int] = (1, 1),
         stride: int = 1,
+        frame_latents: int = 1,
     ) -> None:
         super().__init__()
         self.latent_dim, self.adapter = latent_dim, adapter or Chain()
         self.project_in = CausalConv(dim, latent_dim + self.spread_values(), taps[0])
         self.project_out = CausalConv(latent_dim, dim, taps[1], stride)
-        self.frame_tokens = [stride]  # latents in a frame of the codec
+        self.frame_tokens = [frame_latents]
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The decoder's input, the latents, and the mean penalty. Only training draws samples."""
