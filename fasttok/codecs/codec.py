@@ -22,6 +22,7 @@ from fasttok.nn.streaming import Chain
 from fasttok.nn.token_rows import to_columns
 
 OVERFLOW = 'the audio overflows the GPU engine\'s range; use backend="torch"'
+PIECE_SECONDS = 40  # for families that are not causal; LibriSpeech's longest clips stay whole
 
 
 @dataclass
@@ -36,6 +37,13 @@ class Backbone:
     # Around continuous latents, which are the encoder's rows:
     decoder_stride: int = 1  # latents to each row that the decoder reads
     frame_latents: int = 1
+    causal: bool = True
+    levels: tuple[int, ...] = ()  # of the FSQ, if it fits no other bottleneck
+    # With a speech model inside: makes the layers that train to get its features back from tokens.
+    semantic_decoder: Callable[[], Chain] | None = None
+
+    def piece_frames(self, frame_size: int) -> int | None:
+        return None if self.causal else max(PIECE_SECONDS * self.sample_rate // frame_size, 1)
 
 
 @dataclass

@@ -10,7 +10,14 @@ import torch
 
 from fasttok.codecs.checkpoint import Checkpoint, ConfigError
 from fasttok.codecs.codec import Backbone, Codec
-from fasttok.errors import FasttokError
+from fasttok.codecs.family import (
+    MAX_LAYERS,
+    MAX_REACH,
+    MAX_SIZE,
+    Family,
+    chosen_codebooks,
+    require_values,
+)
 from fasttok.nn.conv import CausalConv, CausalUpsample, SEANet
 from fasttok.nn.soft_rvq import SoftRVQ
 from fasttok.nn.split_rvq import SplitRVQ
@@ -18,9 +25,6 @@ from fasttok.nn.streaming import Chain
 from fasttok.nn.transformer import transformer
 
 DEFAULT_CODEBOOKS = 8
-MAX_LAYERS = 256  # in any one stack
-MAX_REACH = 1 << 14  # rows, of an attention window or a dilation
-MAX_SIZE = 1 << 20  # of any other number in a config
 
 # Options of the published format that Mimi does not use, with the values that it has.
 _FIXED = {
@@ -81,9 +85,7 @@ class MimiConfig:
     def of(cls, config: dict[str, Any], error: ConfigError) -> "MimiConfig":
         rope = config.get("rope_parameters")
         config = config | (rope if isinstance(rope, dict) else {})
-        for key, value in _FIXED.items():
-            if config.get(key, value) != value:
-                raise error(key, config[key], f"fasttok runs only {value!r}")
+        require_values(config, _FIXED, error)
         values = {f.name: config[f.name] for f in fields(cls) if f.name in config}
         for key, value in values.items():
             if (key, value) != ("head_dim", None) and (wanted := _unmet_requirement(key, value)):
@@ -116,8 +118,7 @@ def build(config: MimiConfig, codebooks: int | None = None, **options: Any) -> C
     c = config
     if codebooks is None:
         codebooks = min(DEFAULT_CODEBOOKS, c.num_quantizers)
-    if type(codebooks) is not int or not 1 <= codebooks <= c.num_quantizers:
-        raise FasttokError(f"codebooks is {codebooks!r}; this model has 1 to {c.num_quantizers}")
+    codebooks = chosen_codebooks(codebooks, c.num_quantizers)
 
     def branch(count: int) -> SoftRVQ:
         quantizer = SoftRVQ(
@@ -199,3 +200,6 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
         usage = usage.clamp(min=1e-5)
         branch.set_codebooks(sums.div_(usage[..., None]), usage)
     return codec
+
+
+FAMILY = Family("mimi", load, MimiConfig.of, backbone)

@@ -3,9 +3,9 @@
 Every release must load every format version. The parameter names are part of the format.
 """
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,12 +14,14 @@ import torch
 from msgspec import Meta
 from safetensors.torch import save_file
 
-from fasttok.codecs import mimi, spherevae
 from fasttok.codecs.checkpoint import CONFIG, WEIGHTS, Checkpoint, ConfigError
 from fasttok.codecs.codec import Backbone, Codec
+from fasttok.codecs.family import MAX_LAYERS, Layers, Size, Taps, assemble, families
 from fasttok.codecs.latent_codec import LatentCodec
 from fasttok.errors import FasttokError
 from fasttok.nn.adapter import adapter
+from fasttok.nn.fsq import FSQ
+from fasttok.nn.fsq_bottleneck import FSQBottleneck
 from fasttok.nn.posterior import POSTERIORS, Posterior
 from fasttok.nn.split_rvq import AdaptedRVQ, SplitRVQ
 from fasttok.nn.streaming import Chain
@@ -27,18 +29,8 @@ from fasttok.nn.streaming import Chain
 MODEL_TYPE, FORMAT_VERSION = "fasttok", 1
 MAX_WINDOW = 16
 
-Size = Annotated[int, Meta(ge=1, le=mimi.MAX_SIZE)]
-Layers = Annotated[int, Meta(ge=0, le=mimi.MAX_LAYERS)]
-Sizes = Annotated[tuple[Size, ...], Meta(min_length=1, max_length=mimi.MAX_LAYERS)]
-Taps = Annotated[int, Meta(ge=1, le=64)]
+Sizes = Annotated[tuple[Size, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
 Windows = tuple[Annotated[int, Meta(ge=1, le=MAX_WINDOW)], ...]
-
-# For each family: its settings, checked and complete, as a dataclass; and the layers they describe.
-BACKBONES: dict[str, tuple[Callable[[dict[str, Any], ConfigError], Any], Callable[..., Backbone]]]
-BACKBONES = {
-    "mimi": (mimi.MimiConfig.of, mimi.backbone),
-    "spherevae": (spherevae.SphereConfig.of, spherevae.backbone),
-}
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -78,7 +70,7 @@ class BranchConfig(Table, frozen=True):
 
 
 class BottleneckConfig(Table, frozen=True):
-    kind: Literal["rvq"]
+    kind: Literal["rvq"]  # a family that has an FSQ keeps it, as its one branch
     branches: Annotated[tuple[BranchConfig, ...], Meta(min_length=1, max_length=8)]
 
 
@@ -108,9 +100,17 @@ class TrainedConfig(Table, frozen=True):
 
 
 def backbone_settings(family: str, settings: dict[str, Any], error: ConfigError) -> Any:
-    if family not in BACKBONES:
-        raise error("family", family, f"fasttok trains {', '.join(BACKBONES)}")
-    return BACKBONES[family][0](settings, error)
+    readers = {name: known.settings for name, known in families().items() if known.settings}
+    if family not in readers:
+        raise error("family", family, f"fasttok trains {', '.join(readers)}")
+    return readers[family](settings, error)
+
+
+def backbone(config: TrainedConfig, error: ConfigError) -> Backbone:
+    settings = backbone_settings(config.family, config.backbone, error)
+    layers = families()[config.family].backbone
+    assert layers
+    return layers(settings)
 
 
 def build(
@@ -120,24 +120,43 @@ def build(
     **options: Any,
 ) -> Codec:
     """With fresh weights. `learning` goes to the first branch, and `options` to `Codec`."""
-    settings = backbone_settings(config.family, config.backbone, error)
-    b = BACKBONES[config.family][1](settings)
+    return build_around(backbone(config, error), config, error, learning, **options)
+
+
+def build_around(
+    b: Backbone,
+    config: TrainedConfig,
+    error: ConfigError,
+    learning: dict[str, Any] | None = None,
+    **options: Any,
+) -> Codec:
     if config.posterior:
         if config.posterior.taps[1] < b.decoder_stride:
             remedy = f"this decoder needs at least {b.decoder_stride} out of the latents"
             raise error("taps", list(config.posterior.taps), remedy)
         posterior, frame_size = config.posterior.build(b), b.hop * b.frame_latents
+        options["piece_frames"] = b.piece_frames(frame_size)
         return LatentCodec(
             b.encoder, posterior, _decoder(config, b), b.sample_rate, frame_size, **options
         )
     if b.decoder_stride != 1:
         raise error("backbone", config.backbone, "only continuous latents can feed this decoder")
     assert config.bottleneck
-    first, *others = config.bottleneck.branches
-    branches = [first.build(b.dim, **learning or {}), *(other.build(b.dim) for other in others)]
-    bottleneck = SplitRVQ({str(number): branch for number, branch in enumerate(branches)})
-    frame_size = b.hop * bottleneck.frame_steps
-    return Codec(b.encoder, bottleneck, _decoder(config, b), b.sample_rate, frame_size, **options)
+    bottleneck = _bottleneck(b, config.bottleneck.branches, error, learning or {})
+    return assemble(replace(b, decoder=_decoder(config, b)), bottleneck, **options)
+
+
+def _bottleneck(
+    b: Backbone, branches: tuple[BranchConfig, ...], error: ConfigError, learning: dict[str, Any]
+) -> SplitRVQ:
+    if b.levels:
+        if branches != (grid := BranchConfig((math.prod(b.levels),), len(b.levels)),):
+            remedy = f"this family's FSQ needs sizes = {list(grid.sizes)}, dim = {grid.dim}"
+            raise error("quantizer", msgspec.to_builtins(branches[0]), f"{remedy} and no more")
+        return FSQBottleneck(FSQ(b.levels))
+    first, *others = branches
+    built = [first.build(b.dim, **learning), *(other.build(b.dim) for other in others)]
+    return SplitRVQ({str(number): branch for number, branch in enumerate(built)})
 
 
 def _decoder(config: TrainedConfig, b: Backbone) -> Chain:
@@ -178,4 +197,5 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
 
 
 def _branches(codec: Codec) -> list[tuple[str, Any]]:
-    return [] if isinstance(codec, LatentCodec) else list(codec.bottleneck.items())
+    has_codebooks = type(codec.bottleneck) is SplitRVQ
+    return list(codec.bottleneck.items()) if has_codebooks else []

@@ -10,6 +10,7 @@ from fasttok.errors import FasttokError
 from fasttok.nn.soft_rvq import SoftRVQ
 from fasttok.nn.streaming import Chain, State, Stateful
 from fasttok.nn.token_rows import to_columns, to_rows
+from fasttok.ops.nearest import NORM_FLOOR
 
 
 class AdaptedRVQ(SoftRVQ):
@@ -18,6 +19,28 @@ class AdaptedRVQ(SoftRVQ):
     def __init__(self, adapter: Chain, **options: Any) -> None:
         super().__init__(**options)
         self.adapter = adapter
+
+
+class RawCosineVQ(SoftRVQ):
+    """One codebook that is searched by angle, yet gives its entries at their own `lengths`."""
+
+    def __init__(self, dim: int, size: int) -> None:
+        super().__init__(dim=dim, codebook_size=size, num_quantizers=1, use_cosine_sim=True)
+        self.lengths = nn.Parameter(torch.ones(size))
+
+    def set_entries(self, entries: Tensor) -> None:
+        """Take [codes, dim]. In float64, so that no processor rounds them differently."""
+        lengths = entries.double().norm(dim=1).clamp(min=NORM_FLOOR)
+        self.set_codebooks((entries / lengths[:, None])[None])
+        self.lengths = nn.Parameter(lengths)
+        self.float()
+
+    def forward(self, x: Tensor, *args: Any, **options: Any) -> tuple[Tensor, ...]:
+        quantized, indices, *rest = super().forward(x, *args, **options)
+        return quantized * self.lengths[indices], indices, *rest
+
+    def get_output_from_indices(self, indices: Tensor) -> Tensor:
+        return super().get_output_from_indices(indices) * self.lengths[indices]
 
 
 def branch_input(branch: nn.Module, x: Tensor, state: State | None = None) -> Tensor:
@@ -69,6 +92,14 @@ class SplitRVQ(nn.ModuleDict):
         quantized, codes, losses = zip(*results, strict=True)
         return torch.stack(quantized).sum(0), torch.cat(codes, dim=-1), torch.cat(losses, dim=-1)
 
+    def dequantize(self, codes: Tensor) -> Tensor:
+        """[B, T, codebooks] -> [B, T, dim]"""
+        parts = [
+            branch.get_output_from_indices(codes[..., first : first + branch.num_quantizers])
+            for first, branch in self.columns()
+        ]
+        return torch.stack(parts).sum(0)
+
 
 class Quantize(Stateful):
     """A quantizer as the last layer of an encoder: [B, T, dim] -> rows [B, frames, tokens]."""
@@ -91,9 +122,4 @@ class Dequantize(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         q = self.quantizer
-        codes = to_columns(rows, q.frame_tokens, q.frame_steps).long()
-        parts = [
-            branch.get_output_from_indices(codes[..., first : first + branch.num_quantizers])
-            for first, branch in q.columns()
-        ]
-        return torch.stack(parts).sum(0)
+        return q.dequantize(to_columns(rows, q.frame_tokens, q.frame_steps).long())

@@ -1,7 +1,8 @@
-"""A causal pre-norm Transformer with a sliding window and rotary positions."""
+"""Pre-norm Transformers: a causal one with rotary positions, and one that sees a whole clip."""
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -18,15 +19,36 @@ class LayerScale(nn.Module):
         return x * self.scale
 
 
-class Attention(Stateful):
-    """Each row attends to the last `window` rows, itself included. Has no output projection."""
-
-    def __init__(self, dim: int, heads: int, head_dim: int, window: int, rope_base: float) -> None:
+class _Heads(nn.Module):
+    def __init__(self, dim: int, heads: int, head_dim: int) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.window, self.rope_base = heads, head_dim, window, rope_base
+        self.heads, self.head_dim = heads, head_dim
         self.query = nn.Linear(dim, heads * head_dim, bias=False)
         self.key = nn.Linear(dim, heads * head_dim, bias=False)
         self.value = nn.Linear(dim, heads * head_dim, bias=False)
+
+    def _project(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """Queries, keys and values: [B, heads, T, head_dim] each."""
+        return [
+            project(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        ]
+
+
+class FullAttention(_Heads):
+    """Each row attends to all rows, and knows no positions. Has no output projection."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self._project(x)
+        return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+class Attention(_Heads, Stateful):
+    """Each row attends to the last `window` rows, itself included. Has no output projection."""
+
+    def __init__(self, dim: int, heads: int, head_dim: int, window: int, rope_base: float) -> None:
+        super().__init__(dim, heads, head_dim)
+        self.window, self.rope_base = window, rope_base
 
     def turns(self, device: torch.device) -> torch.Tensor:
         """Whole turns per row of each rotated pair: float32 [head_dim / 2]."""
@@ -34,10 +56,7 @@ class Attention(Stateful):
         return (self.rope_base ** (-exponents / self.head_dim) / math.tau).float()
 
     def forward(self, x: torch.Tensor, state: State | None = None) -> torch.Tensor:
-        q, k, v = (
-            project(x).unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, heads, T, head_dim]
-            for project in (self.query, self.key, self.value)
-        )
+        q, k, v = self._project(x)
         start, old_k, old_v = (state or {}).get(self, (0, k[:, :, :0], v[:, :, :0]))
         end = start + x.shape[1]
         positions = torch.arange(start - old_k.shape[2], end, device=x.device)
@@ -76,19 +95,39 @@ def transformer(
     head_dim = head_dim or dim // heads
 
     def layer() -> Chain:
-        attention = OrderedDict(
-            norm=nn.LayerNorm(dim, epsilon),
-            attend=Attention(dim, heads, head_dim, window, rope_base),
-            out=nn.Linear(heads * head_dim, dim, bias=False),
-            gain=LayerScale(dim, layer_scale),
-        )
-        mlp = OrderedDict(
-            norm=nn.LayerNorm(dim, epsilon),
-            up=nn.Linear(dim, hidden, bias=False),
-            gelu=nn.GELU(),
-            down=nn.Linear(hidden, dim, bias=False),
-            gain=LayerScale(dim, layer_scale),
-        )
-        return Chain(OrderedDict(attention=Residual(attention), mlp=Residual(mlp)))
+        attend = Attention(dim, heads, head_dim, window, rope_base)
+        return _layer(attend, hidden, lambda: nn.LayerNorm(dim, epsilon), nn.GELU(), layer_scale)
 
     return Chain(*(layer() for _ in range(layers)))
+
+
+def full_transformer(
+    dim: int, layers: int, heads: int, hidden: int, *, head_dim: int, epsilon: float
+) -> Chain:
+    """Not causal, with RMS norms and SiLU. [B, T, dim] -> [B, T, dim], with no final norm."""
+
+    def layer() -> Chain:
+        attend = FullAttention(dim, heads, head_dim)
+        return _layer(attend, hidden, lambda: nn.RMSNorm(dim, epsilon), nn.SiLU())
+
+    return Chain(*(layer() for _ in range(layers)))
+
+
+def _layer(
+    attend: _Heads,
+    hidden: int,
+    norm: Callable[[], nn.Module],
+    activation: nn.Module,
+    layer_scale: float | None = None,
+) -> Chain:
+    dim, width = attend.query.in_features, attend.query.out_features
+    attention = OrderedDict(norm=norm(), attend=attend, out=nn.Linear(width, dim, bias=False))
+    mlp = OrderedDict(
+        norm=norm(),
+        up=nn.Linear(dim, hidden, bias=False),
+        activation=activation,
+        down=nn.Linear(hidden, dim, bias=False),
+    )
+    if layer_scale is not None:
+        attention["gain"], mlp["gain"] = LayerScale(dim, layer_scale), LayerScale(dim, layer_scale)
+    return Chain(OrderedDict(attention=Residual(attention), mlp=Residual(mlp)))

@@ -36,6 +36,13 @@ def fsq(x: Tensor, levels: Sequence[int], symmetric: bool = False) -> tuple[Tens
     return _fsq(x, list(levels), symmetric)
 
 
+def fsq_bound(x: Tensor, levels: Sequence[int]) -> Tensor:
+    """What `fsq` rounds: each position, counted from the level at zero. At least fp32."""
+    _check(x, levels)
+    position, centre = _positions(x, levels, False)
+    return position - centre
+
+
 def fsq_codes(indices: Tensor, levels: Sequence[int], symmetric: bool = False) -> Tensor:
     """The inverse: `indices [...]` -> fp32 codes `[..., len(levels)]`. Index -1 gives zeros."""
     check_levels(levels)

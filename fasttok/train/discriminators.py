@@ -48,24 +48,29 @@ class SpectrumDiscriminator(nn.Module):
 
     window: Tensor
 
-    def __init__(self, window: int, channels: int) -> None:
+    def __init__(
+        self, window: int, channels: int, hop_share: float = 0.25, slope: float = 0.2
+    ) -> None:
         super().__init__()
+        self.hop = int(window * hop_share)
         hann = torch.hann_window(window)
         self.register_buffer("window", hann / hann.norm(), persistent=False)
         convs = [nn.Conv2d(2, channels, (3, 9), padding=(1, 4))]
         convs += [nn.Conv2d(channels, channels, (3, 9), (1, 2), (d, 4), (d, 1)) for d in (1, 2, 4)]
         convs += [nn.Conv2d(channels, width, 3, padding=1) for width in (channels, 1)]
-        self.convs = _Stack(convs, 0.2)
+        self.convs = _Stack(convs, slope)
 
     def forward(self, wave: Tensor) -> list[Tensor]:
-        parts = torch.view_as_real(spectrum(wave.float(), self.window))
+        hop = {} if self.hop == len(self.window) // 4 else {"hop": self.hop}
+        parts = torch.view_as_real(spectrum(wave.float(), self.window, **hop))
         return self.convs(parts.permute(0, 3, 2, 1))  # [B, 2, frames, bins]
 
 
 class Discriminators(nn.ModuleList):
     def __init__(self, config: recipe.Discriminators) -> None:
         super().__init__(PeriodDiscriminator(p, config.period_channels) for p in config.periods)
-        self.extend(SpectrumDiscriminator(w, config.window_channels) for w in config.windows)
+        options = config.window_channels, config.hop_share, config.slope
+        self.extend(SpectrumDiscriminator(window, *options) for window in config.windows)
 
     def forward(self, wave: Tensor) -> Verdicts:
         return [discriminator(wave) for discriminator in self]

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, convert, field, structs
 
-from fasttok.codecs.trained import AdapterConfig, BranchConfig, Layers, PosteriorConfig, Size, Table
+from fasttok.codecs.family import Layers, Positive, Size
+from fasttok.codecs.trained import AdapterConfig, BranchConfig, PosteriorConfig, Table
 
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
-Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
 # A constant, or [share of the run, value] points that straight lines join.
@@ -74,6 +74,8 @@ class Discriminators(Table, frozen=True):
     period_channels: Annotated[tuple[Size, ...], Meta(min_length=1)] = (32, 128, 512, 1024)
     windows: tuple[Annotated[int, Meta(ge=16)], ...] = (2048, 1024, 512, 256, 128)
     window_channels: Size = 32
+    hop_share: Annotated[float, Meta(ge=1 / 16, le=1)] = 0.25  # of each STFT window
+    slope: Share = 0.2  # of the STFT discriminators' leaky ReLU
 
     def __post_init__(self) -> None:
         if not self.periods and not self.windows:
