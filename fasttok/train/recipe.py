@@ -62,6 +62,7 @@ class Regularizer(Table, frozen=True):
     heads: Count = 8
     temperature: Schedule = 0.1
     relative_temperature: bool = True
+    soft_targets: bool = False  # the gradient also reaches the token that is predicted
 
     def __post_init__(self) -> None:
         _check_order(temperature=self.temperature)
