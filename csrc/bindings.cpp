@@ -29,6 +29,7 @@ class Fields {
   }
   int operator[](const char* name) const { return get(name); }
   const float* tensor(const char* name) const {
+    if (op_.attr(name).is_none()) return nullptr;
     return reinterpret_cast<const float*>(op_.attr(name).attr("data_ptr")().cast<uintptr_t>());
   }
   int size(const char* name, int axis) const {
@@ -39,24 +40,42 @@ class Fields {
   py::handle op_;
 };
 
+Product read_product(const Fields& f) {
+  return Product{f["input"],
+                 f["residual"],
+                 f["output"],
+                 f["activated"],
+                 f.size("weight", 2),
+                 f.size("weight", 1),
+                 f["stride"],
+                 f["dilation"],
+                 f.size("weight", 0),
+                 static_cast<Activation>(f["activation"]),
+                 f.get<bool>("replicate"),
+                 f.get<bool>("exact"),
+                 f.tensor("weight"),
+                 f.tensor("bias")};
+}
+
 Op read_op(py::handle op) {
   const Fields f(op);
   const auto kind = py::type::handle_of(op).attr("__name__").cast<std::string>();
-  if (kind == "Product") {
-    return Product{f["input"],
-                   f["residual"],
-                   f["output"],
-                   f["activated"],
-                   f.size("weight", 2),
-                   f.size("weight", 1),
-                   f["stride"],
-                   f["dilation"],
-                   f.size("weight", 0),
-                   static_cast<Activation>(f["activation"]),
-                   f.get<bool>("replicate"),
-                   f.get<bool>("exact"),
-                   f.tensor("weight"),
-                   f.tensor("bias")};
+  if (kind == "Product") return read_product(f);
+  if (kind == "Conv") {
+    const Fields p(op.attr("prologue"));
+    const Prologue prologue{static_cast<Function>(p["function"]), p.tensor("frequency"),
+                            p.tensor("gain"), p.tensor("filters")};
+    return Conv{read_product(f), f["before"], f.get<bool>("reflect"), prologue};
+  }
+  if (kind == "Recurrence") {
+    return Recurrence{f["gates"],
+                      f["residual"],
+                      f["output"],
+                      f["column"],
+                      f.size("weight", 1),
+                      f.size("weight", 0),
+                      f.get<bool>("reverse"),
+                      f.tensor("weight")};
   }
   if (kind == "Norm") {
     return Norm{f["input"],         f["output"],     f.size("weight", 0), f.get<float>("epsilon"),
@@ -100,6 +119,15 @@ std::span<const Segment> read_segments(const Table& table) {
   return {reinterpret_cast<const Segment*>(table.data()), static_cast<size_t>(table.shape(0))};
 }
 
+// `last` is the CPU's number of threads, or the handle of a CUDA stream.
+template <class Engine, class Last>
+void step(Engine& engine, const Table& table, uintptr_t input, uintptr_t output, uintptr_t last) {
+  const auto segments = read_segments(table);
+  const py::gil_scoped_release released;
+  engine.step(segments, reinterpret_cast<void*>(input), reinterpret_cast<void*>(output),
+              (Last)last);
+}
+
 }  // namespace
 }  // namespace fasttok
 
@@ -122,13 +150,7 @@ PYBIND11_MODULE(_cuda, module) {
       }))
       .def_property_readonly("max_frames", &Engine::max_frames)
       .def_property_readonly("state_values", &Engine::state_values)
-      .def("step", [](Engine& engine, const fasttok::Table& table, uintptr_t input,
-                      uintptr_t output, uintptr_t stream) {
-        const auto segments = fasttok::read_segments(table);
-        const py::gil_scoped_release released;
-        engine.step(segments, reinterpret_cast<void*>(input), reinterpret_cast<void*>(output),
-                    reinterpret_cast<void*>(stream));
-      });
+      .def("step", fasttok::step<Engine, void*>);
 }
 #else
 PYBIND11_MODULE(_cpu, module) {
@@ -141,12 +163,6 @@ PYBIND11_MODULE(_cpu, module) {
         return std::make_unique<Engine>(plan, set, max_frames, threads);
       }))
       .def_property_readonly("state_values", &Engine::state_values)
-      .def("step", [](Engine& engine, const fasttok::Table& table, uintptr_t input,
-                      uintptr_t output, int threads) {
-        const auto segments = fasttok::read_segments(table);
-        const py::gil_scoped_release released;
-        engine.step(segments, reinterpret_cast<void*>(input), reinterpret_cast<void*>(output),
-                    threads);
-      });
+      .def("step", fasttok::step<Engine, int>);
 }
 #endif

@@ -15,6 +15,12 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 inline std::vector<int> buffers_of(const Product& op) {
   return {op.input, op.residual, op.output, op.activated};
 }
+inline std::vector<int> buffers_of(const Conv& op) {
+  return buffers_of(static_cast<const Product&>(op));
+}
+inline std::vector<int> buffers_of(const Recurrence& op) {
+  return {op.gates, op.residual, op.output};
+}
 inline std::vector<int> buffers_of(const Pick& op) {
   return {op.scores, op.input, op.codes, op.remainder};
 }

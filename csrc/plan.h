@@ -2,7 +2,7 @@
 //
 // A buffer holds a fixed number of 4-byte values per frame, laid out [time, channels], for all the
 // streams of a step, one after another. Each operation views it with its own row width. Every
-// buffer is written once, except that each Pick fills one column of a shared buffer of codes.
+// buffer is written once, except that a Pick or a Recurrence fills its own columns of a shared one.
 // Weights are float32 in host memory and are valid only while an engine is being built.
 #pragma once
 
@@ -70,7 +70,44 @@ struct Gather {
   const float* codebooks;  // [count, entries, width]
 };
 
-using Op = std::variant<Product, Norm, Attention, Upsample, Pick, Gather>;
+// The operations below look ahead, so every segment of their steps must be a whole stream.
+
+enum class Function { kIdentity, kElu, kRelu, kTanh, kSnake };
+
+constexpr int kFilterTaps = 12;
+
+// A function of each value. Snake is x + gain[c] * sin(frequency[c] * x)^2.
+// With `filters` Snake runs at twice the rate, where x and s each repeat their first and last rows:
+//   s[m] = snake(sum over r of filters[0, m + 5 - 2 r] * x[r])
+//   y[r] = sum over k of filters[1, k] * s[2 r + k - 5]
+struct Prologue {
+  Function function;
+  const float *frequency, *gain;  // [channels], for Snake
+  const float* filters;           // [2, kFilterTaps], or null
+};
+
+// A Product of prologue(input) with `before` rows of padding ahead of the stream, and the rest of
+// history() behind it. The padding is zeros, or if `reflect` is set the mirror image of the stream,
+// which zeros first make longer than either padding.
+struct Conv : Product {
+  int before;
+  bool reflect;
+  Prologue prologue;
+};
+
+constexpr int kGateUnits = 16;
+
+// One direction of an LSTM layer, from a zero state, whose input a Product has made into `gates`.
+// A row of those is [ceil(hidden / kGateUnits), 4, kGateUnits], in the order input, forget, cell,
+// output. Row r's state h goes to `hidden` columns of the output, whose others it leaves alone:
+//   output[r, column + n] = h[n] + residual[r, (column + n) mod the residual's width]
+struct Recurrence {
+  int gates, residual, output, column, hidden, width;
+  bool reverse;
+  const float* weight;  // [width, hidden], where `width` is that of a row of gates
+};
+
+using Op = std::variant<Product, Norm, Attention, Upsample, Pick, Gather, Conv, Recurrence>;
 
 struct Plan {
   std::vector<int> frame_values;  // per buffer

@@ -2,8 +2,8 @@
 //
 // A form cuts the input window of a tile of `rows` output rows into blocks, and likewise the
 // weights and the output. Product j multiplies a combination of input blocks by a combination of
-// weight blocks; each output block is a combination of the products. A tile never crosses a frame,
-// and the choice of form depends on the layer alone, so streaming gives the same bits as offline.
+// weight blocks; each output block is a combination of the products. Tiles lie at fixed places in a
+// stream, and the choice of form depends on the layer alone, so a step's shape changes no bit.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@
 
 namespace fasttok::cpu {
 
-constexpr int kMaxProducts = 10, kMaxTileRows = 8;
+constexpr int kMaxProducts = 12, kMaxTileRows = 8, kMaxWeightBlocks = 7;
 
 struct Form {
   int rows, products, input_blocks, weight_blocks;
@@ -22,7 +22,7 @@ struct Form {
   // difference, and `output` takes as their sum and difference. That halves the additions.
   int pairs;
   double input[kMaxProducts][kMaxProducts];
-  double weight[kMaxProducts][4];
+  double weight[kMaxProducts][kMaxWeightBlocks];
   double output[kMaxTileRows][kMaxProducts];
   // A product with a row here gets its weights from other products' weights, in float32. A live
   // frame, which waits on memory, works them out again instead of reading them.
@@ -87,6 +87,9 @@ inline constexpr Form kF2x2 = winograd(2, 2, {1});
 inline constexpr Form kF8x3 = winograd(8, 3, {0.375, 0.75, 1.25, 2.5});
 inline constexpr Form kF4x3 = winograd(4, 3, {0.625, 1.5});
 inline constexpr Form kF2x3 = winograd(2, 3, {1});
+// With twelve points the tables round, and the error is 24 times the direct form's. F(8,7) would
+// save an eighth more at 60 times, which moves too many tokens.
+inline constexpr Form kF6x7 = winograd(6, 7, {0.375, 0.6875, 1, 1.5, 2.75});
 
 // Strassen's seven products for two rows, two halves of the input and two halves of the output.
 // clang-format off
@@ -99,10 +102,8 @@ inline constexpr Form kStrassen = {2, 7, 4, 4, 2, 0,
 
 inline constexpr Form kDirect = {1, 1, 1, 1, 1, 0, {{1}}, {{1}}, {{1}}, {}};
 
-// Whether `form` can serve an operation that gives `rows` rows a frame, and gains by it.
-inline bool suits(const Form& form, const Product& op, int rows) {
-  if (form.products == 1) return true;
-  if (rows % form.rows != 0 || op.dilation != 1) return false;
+// Whether `form` has the operation's shape, dilation aside, and gains by it.
+inline bool suits(const Form& form, const Product& op) {
   const int depth = op.taps * op.channels;
   if (form.splits == 2) {  // an eighth saved repays the additions only in large layers
     return depth >= 512 && op.width >= 512 && depth % 2 == 0 && op.width % 2 == 0;

@@ -12,6 +12,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numbers>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -43,7 +44,11 @@ constexpr int kLanes = FASTTOK_LANES, kVectors = FASTTOK_VECTORS;
 #include "microkernel.h"
 #include "transforms.h"
 #include "epilogue.h"
+#include "packed.h"
 #include "product.h"
+#include "prologue.h"
+#include "conv.h"
+#include "recurrence.h"
 #include "attention.h"
 #include "framewise.h"
 // clang-format on
@@ -59,7 +64,8 @@ Kernel* make_if(const Plan& plan, const Op& op, ThreadPool& pool) {
 std::unique_ptr<Kernel> make_kernel(const Plan& plan, const Op& op, ThreadPool& pool) {
   for (auto make : {make_if<ProductKernel, Product>, make_if<NormKernel, Norm>,
                     make_if<AttentionKernel, Attention>, make_if<UpsampleKernel, Upsample>,
-                    make_if<PickKernel, Pick>, make_if<GatherKernel, Gather>}) {
+                    make_if<PickKernel, Pick>, make_if<GatherKernel, Gather>,
+                    make_if<ConvKernel, Conv>, make_if<RecurrenceKernel, Recurrence>}) {
     if (Kernel* kernel = make(plan, op, pool)) return std::unique_ptr<Kernel>(kernel);
   }
   throw std::invalid_argument("the CPU engine has no kernel for an operation of the plan");

@@ -48,6 +48,17 @@ FASTTOK_INLINE Vec low_bits_as_exponent(Vec x) { return (Vec)((Bits)x << 23); }
 
 #include "../activations.h"
 
+FASTTOK_INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp(-max(x, -x));
+  return (x > 0 ? splat(1) : e) / (e + 1.0f);
+}
+
+FASTTOK_INLINE Vec tanh(Vec x) {
+  const Exponential e(max(x, -x) * -2.0f);
+  const Vec less_one = fma(e.scale, e.excess, e.scale - 1.0f);
+  return (x > 0 ? -less_one : less_one) / (less_one + 2.0f);
+}
+
 // Sums a row in 16 interleaved stripes, whatever the vector width.
 class StripedSum {
  public:

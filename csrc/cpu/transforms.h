@@ -128,12 +128,3 @@ struct CompiledForm : Form {
 template <const Form& kForm>
 constexpr CompiledForm kCompiled{kForm, transform_input<kForm>, transform_output<kForm>,
                                  derive_weights<kForm>, multiply_live<kForm>};
-
-inline const CompiledForm& choose_form(const Product& op, int rows) {
-  static constexpr CompiledForm kCheapestFirst[] = {
-      kCompiled<kF8x3>, kCompiled<kF4x3>, kCompiled<kF8x2>,     kCompiled<kF4x2>,
-      kCompiled<kF2x3>, kCompiled<kF2x2>, kCompiled<kStrassen>, kCompiled<kDirect>};
-  const CompiledForm* form = kCheapestFirst;
-  while (!suits(*form, op, rows)) ++form;
-  return *form;
-}

@@ -21,6 +21,10 @@ Kernel* new_kernel(Context& c, const Plan& p, const Pick& op) { return new PickK
 Kernel* new_kernel(Context& c, const Plan& p, const Gather& op) {
   return new GatherKernel(c, p, op);
 }
+template <class Other>
+Kernel* new_kernel(Context&, const Plan&, const Other&) {
+  throw std::invalid_argument("it has layers that are not causal");
+}
 
 std::vector<std::unique_ptr<Kernel>> make_kernels(Context& context, const Plan& plan, bool fuse) {
   std::vector<std::unique_ptr<Kernel>> kernels;

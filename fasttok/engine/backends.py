@@ -9,6 +9,7 @@ from fasttok.engine import cuda, native, self_check
 from fasttok.engine.pieces import PieceRunner, TorchStage
 from fasttok.engine.reference import TorchRunner
 from fasttok.engine.runner import Direction, Runner
+from fasttok.engine.stages import native_stage
 from fasttok.errors import FasttokError
 
 BACKENDS = ("native", "torch")
@@ -68,7 +69,8 @@ def device_kind(backend: str, device: torch.device) -> str:
 
 def new_runner(direction: Direction, backend: str, precision: str) -> Runner:
     if direction.piece_frames is not None:
-        return PieceRunner(direction, TorchStage(direction.layers))
+        stage = native_stage(direction) if backend == "native" else TorchStage(direction.layers)
+        return PieceRunner(direction, stage)
     if backend == "torch":
         return TorchRunner(direction)
     device = next(direction.layers.parameters()).device

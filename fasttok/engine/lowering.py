@@ -1,7 +1,7 @@
 """Turns PyTorch layers into a plan, folding scales, residuals and activations into products."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +18,7 @@ from fasttok.engine.plan import (
     Pick,
     Plan,
     Product,
+    Prologue,
     Upsample,
 )
 from fasttok.engine.runner import Direction
@@ -38,13 +39,33 @@ class Value:
     rows: int
     producer: Product | None = None  # set while its activation is still free
     shared: bool = False  # a skip connection needs it unchanged
+    pending: Prologue | None = None  # an activation that its reader has yet to apply
+
+
+Rule = Callable[["Draft", Any, Value], Value]
+
+
+@dataclass
+class Draft(Plan):
+    """A plan being written, with the rule for each type of layer."""
+
+    rules: Mapping[type, Rule] = field(default_factory=lambda: RULES)
+
+
+class Unsupported(FasttokError):
+    """The engine has no way to run a layer."""
+
+
+def unsupported(layer: nn.Module) -> Unsupported:
+    name = type(layer).__name__
+    return Unsupported(f'the native engine cannot run this {name} layer; use backend="torch"')
 
 
 @torch.no_grad()
 def lower(direction: Direction) -> Plan:
-    plan = Plan()
+    plan = Draft()
     x = Value(plan.new_buffer(direction.input_rows * direction.input_width), direction.input_rows)
-    plan.output = _lower(plan, direction.layers, x).buffer
+    plan.output = lower_layer(plan, direction.layers, x).buffer
     if plan.frame_values[plan.output] != direction.output_values:
         raise FasttokError("the layers' strides do not add up to the codec's frame size")
     products = [op for op in plan.ops if isinstance(op, Product)]
@@ -55,124 +76,135 @@ def lower(direction: Direction) -> Plan:
     return plan
 
 
-def _lower(plan: Plan, layer: nn.Module, x: Value) -> Value:
+def lower_layer(plan: Draft, layer: nn.Module, x: Value) -> Value:
     # By exact type, since a subclass may compute something else.
-    rule = _RULES.get(type_before_parametrizations(layer))
+    rule = plan.rules.get(type_before_parametrizations(layer))
     if rule is None:
-        raise _unsupported(layer)
+        raise unsupported(layer)
     return rule(plan, layer, x)
 
 
-def _unsupported(layer: nn.Module) -> FasttokError:
-    return FasttokError(
-        f'the native engine cannot run this {type(layer).__name__} layer; use backend="torch"'
-    )
-
-
-def _host(tensor: Tensor) -> Tensor:
+def on_host(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to("cpu", torch.float32).contiguous()
     if not tensor.sum().isfinite():  # or every frame would get code 0, and look like silence
         raise FasttokError("the model's weights hold NaN or infinite values")
     return tensor
 
 
-def _product(plan: Plan, x: Value, weight: Tensor, bias: Tensor | None, **options: Any) -> Value:
+def add_product(
+    plan: Draft,
+    x: Value,
+    weight: Tensor,
+    bias: Tensor | None,
+    kind: type[Product] = Product,
+    **options: Any,
+) -> Value:
     width, rows = len(weight), x.rows // options.get("stride", 1)
     bias = weight.new_zeros(width) if bias is None else bias
-    op = Product(x.buffer, plan.new_buffer(rows * width), _host(weight), _host(bias), **options)
+    op = kind(x.buffer, plan.new_buffer(rows * width), on_host(weight), on_host(bias), **options)
     plan.ops.append(op)
     return Value(op.output, rows, op)
 
 
-def _open_product(layer: nn.Module, x: Value) -> Product:
+def open_product(layer: nn.Module, x: Value) -> Product:
     """The product that made `x`, if `layer` may still change what it computes."""
     if x.producer is None or x.shared or x.producer.residual != NO_BUFFER:
-        raise _unsupported(layer)
+        raise unsupported(layer)
     return x.producer
 
 
-def _chain(plan: Plan, layers: streaming.Chain, x: Value) -> Value:
+def lower_chain(plan: Draft, layers: streaming.Chain, x: Value) -> Value:
     for layer in layers:
-        x = _lower(plan, layer, x)
+        x = lower_layer(plan, layer, x)
     return x
 
 
-def _residual(plan: Plan, layers: streaming.Residual, x: Value) -> Value:
-    y = _chain(plan, layers, replace(x, shared=True))
-    _open_product(layers, y).residual = x.buffer
+def lower_residual(plan: Draft, layers: streaming.Residual, x: Value) -> Value:
+    y = lower_chain(plan, layers, replace(x, shared=True))
+    open_product(layers, y).residual = x.buffer
     return y
 
 
-def _layer_scale(plan: Plan, layer: transformer.LayerScale, x: Value) -> Value:
-    op, scale = _open_product(layer, x), _host(layer.scale)
+def _layer_scale(plan: Draft, layer: transformer.LayerScale, x: Value) -> Value:
+    op, scale = open_product(layer, x), on_host(layer.scale)
     op.weight, op.bias = op.weight * scale[:, None, None], op.bias * scale
     return x
 
 
-def _activation(plan: Plan, layer: nn.ELU | nn.GELU, x: Value) -> Value:
+def _activation(plan: Draft, layer: nn.ELU | nn.GELU, x: Value) -> Value:
     is_elu = isinstance(layer, nn.ELU)
     if x.producer is None or (layer.alpha != 1 if is_elu else layer.approximate != "none"):
-        raise _unsupported(layer)
+        raise unsupported(layer)
     x.producer.activation = Activation.ELU if is_elu else Activation.GELU
     x.producer.activated = plan.new_buffer(plan.frame_values[x.buffer])
     return Value(x.producer.activated, x.rows)
 
 
-def _linear(plan: Plan, layer: nn.Linear, x: Value) -> Value:
-    return _product(plan, x, layer.weight[:, None], layer.bias)
+def _linear(plan: Draft, layer: nn.Linear, x: Value) -> Value:
+    return add_product(plan, x, layer.weight[:, None], layer.bias)
 
 
-def _conv(plan: Plan, layer: conv.CausalConv, x: Value) -> Value:
+def widened(weight: Tensor, bias: Tensor | None, rows: int) -> tuple[Tensor, Tensor | None]:
+    """The weights that make `rows` consecutive rows as one, at a stride of `rows`."""
+    shifted = [nn.functional.pad(weight, (0, 0, r, rows - 1 - r)) for r in range(rows)]
+    return torch.cat(shifted), None if bias is None else bias.repeat(rows)
+
+
+def _conv(plan: Draft, layer: conv.CausalConv, x: Value) -> Value:
     weight, bias = layer.weight.transpose(1, 2), layer.bias
     (stride,), (dilation,) = layer.stride, layer.dilation
     if len(weight) == stride == dilation == 1 and x.rows % WIDENED_ROWS == 0:
         stride = WIDENED_ROWS
-        shifted = [nn.functional.pad(weight, (0, 0, r, stride - 1 - r)) for r in range(stride)]
-        weight, bias = torch.cat(shifted), None if bias is None else bias.repeat(stride)
-    y = _product(plan, x, weight, bias, stride=stride, dilation=dilation, replicate=layer.replicate)
+        weight, bias = widened(weight, bias, stride)
+    y = add_product(
+        plan, x, weight, bias, stride=stride, dilation=dilation, replicate=layer.replicate
+    )
     return replace(y, rows=x.rows // layer.stride[0])
 
 
-def _upsample(plan: Plan, layer: conv.CausalUpsample, x: Value) -> Value:
+def _upsample(plan: Draft, layer: conv.CausalUpsample, x: Value) -> Value:
     (stride,) = layer.stride
     # [channels, width, taps, stride]; the row before comes first, and meets the later taps.
     weight = layer.weight.unflatten(2, (2, stride)).flip(2)
     if layer.groups == 1:
         bias = None if layer.bias is None else layer.bias.repeat(stride)
-        y = _product(plan, x, weight.permute(3, 1, 2, 0).flatten(0, 1), bias)
+        y = add_product(plan, x, weight.permute(3, 1, 2, 0).flatten(0, 1), bias)
         return replace(y, rows=x.rows * stride)
     if not layer.groups == layer.in_channels == layer.out_channels or layer.bias is not None:
-        raise _unsupported(layer)
+        raise unsupported(layer)
     output = plan.new_buffer(plan.frame_values[x.buffer] * stride)
-    plan.ops.append(Upsample(x.buffer, output, _host(weight[:, 0].permute(1, 2, 0))))
+    plan.ops.append(Upsample(x.buffer, output, on_host(weight[:, 0].permute(1, 2, 0))))
     return Value(output, x.rows * stride)
 
 
-def _norm(plan: Plan, layer: nn.LayerNorm, x: Value) -> Value:
+def _norm(plan: Draft, layer: nn.LayerNorm, x: Value) -> Value:
     output = plan.new_buffer(plan.frame_values[x.buffer])
-    plan.ops.append(Norm(x.buffer, output, _host(layer.weight), _host(layer.bias), layer.eps))
+    plan.ops.append(Norm(x.buffer, output, on_host(layer.weight), on_host(layer.bias), layer.eps))
     return Value(output, x.rows)
 
 
-def _attention(plan: Plan, layer: transformer.Attention, x: Value) -> Value:
+def _attention(plan: Draft, layer: transformer.Attention, x: Value) -> Value:
     projections = (layer.query, layer.key, layer.value)
     for projection in projections:
         if type_before_parametrizations(projection) is not nn.Linear:
-            raise _unsupported(projection)
-    query, key, value = (_host(projection.weight) for projection in projections)
-    qkv = _product(plan, x, torch.cat([query * layer.head_dim**-0.5, key, value])[:, None], None)
+            raise unsupported(projection)
+    query, key, value = (on_host(projection.weight) for projection in projections)
+    qkv = add_product(plan, x, torch.cat([query * layer.head_dim**-0.5, key, value])[:, None], None)
     output = plan.new_buffer(x.rows * len(query))
     turns = layer.turns(torch.device("cpu"))
     plan.ops.append(Attention(qkv.buffer, output, layer.heads, layer.window, turns))
     return Value(output, x.rows)
 
 
-def _quantize(plan: Plan, layer: split_rvq.Quantize, x: Value) -> Value:
+def _quantize(plan: Draft, layer: split_rvq.Quantize, x: Value) -> Value:
+    _require_codebooks(layer.quantizer)
     tokens = layer.quantizer.frame_tokens
     codes, places = plan.new_buffer(sum(tokens)), first_places(tokens)
     for first, branch in layer.quantizer.columns():
-        adapted = _lower(plan, branch.adapter, x) if isinstance(branch, split_rvq.AdaptedRVQ) else x
-        rest = _lower(plan, branch.project_in, adapted)
+        adapted = (
+            lower_layer(plan, branch.adapter, x) if isinstance(branch, split_rvq.AdaptedRVQ) else x
+        )
+        rest = lower_layer(plan, branch.project_in, adapted)
         if rest.producer is not None:
             rest.producer.exact = True
         books = _codebooks(branch)
@@ -186,38 +218,43 @@ def _quantize(plan: Plan, layer: split_rvq.Quantize, x: Value) -> Value:
                 windows = [window] * len(run)
                 taken = _gather(plan, codes, places[first + run[0]], books[run], windows, x.rows)
                 minus = -torch.eye(books.shape[2])[:, None]
-                rest = _product(plan, taken, minus, None, exact=True, residual=rest.buffer)
+                rest = add_product(plan, taken, minus, None, exact=True, residual=rest.buffer)
     return Value(codes, 1)
+
+
+def _require_codebooks(quantizer: split_rvq.SplitRVQ) -> None:
+    if not list(quantizer.columns()):
+        raise unsupported(quantizer)
 
 
 def _codebooks(branch: SoftRVQ) -> Tensor:
     """Among unit vectors the nearest is the most similar, so a cosine search needs no more."""
-    books = _host(branch.codebooks)
+    books = on_host(branch.codebooks)
     return nn.functional.normalize(books, dim=2) if branch.use_cosine_sim else books
 
 
-def _window_mean(plan: Plan, x: Value, window: int, index: int) -> Value:
+def _window_mean(plan: Draft, x: Value, window: int, index: int) -> Value:
     """The mean of a frame's `index`-th window of rows, as that frame's only row."""
     if x.rows == 1:
         return x
     shares = (torch.arange(x.rows) // window == index) / window
     weight = torch.eye(plan.frame_values[x.buffer] // x.rows)[:, None] * shares[:, None]
-    return _product(plan, x, weight, None, stride=x.rows, exact=True)
+    return add_product(plan, x, weight, None, stride=x.rows, exact=True)
 
 
-def _search(plan: Plan, rest: Value, books: list[Tensor], codes: int, columns: list[int]) -> None:
+def _search(plan: Draft, rest: Value, books: list[Tensor], codes: int, columns: list[int]) -> None:
     """Quantize one row a frame with each codebook in turn."""
     for codebook, column in zip(books, columns, strict=True):
         # |x - c|^2 / 2, less the |x|^2 / 2 that all entries share
         half_squares = codebook.double().square().sum(1) / 2
-        scores = _product(plan, rest, -codebook[:, None], half_squares, exact=True)
+        scores = add_product(plan, rest, -codebook[:, None], half_squares, exact=True)
         remainder = NO_BUFFER if column == columns[-1] else plan.new_buffer(codebook.shape[1])
         plan.ops.append(Pick(scores.buffer, rest.buffer, codes, remainder, column, codebook))
         rest = Value(remainder, 1)
 
 
 def _gather(
-    plan: Plan, codes: int, column: int, books: Tensor, windows: Sequence[int], rows: int
+    plan: Draft, codes: int, column: int, books: Tensor, windows: Sequence[int], rows: int
 ) -> Value:
     """The sum of the entries that these codebooks' tokens name, in each of a frame's rows."""
     if rows > 1:  # a table for each token, whose entries are zero outside that token's rows
@@ -232,27 +269,30 @@ def _gather(
     return Value(output, rows)
 
 
-def _dequantize(plan: Plan, layer: split_rvq.Dequantize, codes: Value) -> Value:
+def _dequantize(plan: Draft, layer: split_rvq.Dequantize, codes: Value) -> Value:
+    _require_codebooks(layer.quantizer)
     total = Value(NO_BUFFER, 1)
     places, rows = first_places(layer.quantizer.frame_tokens), layer.quantizer.frame_steps
     for first, branch in layer.quantizer.columns():
         books = _codebooks(branch)
+        if isinstance(branch, split_rvq.RawCosineVQ):
+            books = books * on_host(branch.lengths)[:, None]
         entries = _gather(plan, codes.buffer, places[first], books, branch.windows, rows)
-        y = _lower(plan, branch.project_out, entries)
+        y = lower_layer(plan, branch.project_out, entries)
         if total.buffer != NO_BUFFER:
-            _open_product(layer, y).residual = total.buffer
+            open_product(layer, y).residual = total.buffer
         total = y
     return total
 
 
-def _identity(plan: Plan, layer: nn.Identity, x: Value) -> Value:
+def _identity(plan: Draft, layer: nn.Identity, x: Value) -> Value:
     """Only a quantizer without projections has these; a product gives its sums a place."""
-    return _product(plan, x, torch.eye(plan.frame_values[x.buffer] // x.rows)[:, None], None)
+    return add_product(plan, x, torch.eye(plan.frame_values[x.buffer] // x.rows)[:, None], None)
 
 
-_RULES: dict[type, Callable[[Plan, Any, Value], Value]] = {
-    streaming.Chain: _chain,
-    streaming.Residual: _residual,
+RULES: dict[type, Rule] = {
+    streaming.Chain: lower_chain,
+    streaming.Residual: lower_residual,
     conv.CausalConv: _conv,
     conv.CausalUpsample: _upsample,
     transformer.Attention: _attention,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fasttok.engine.allowance import cpu_allowance
 from fasttok.engine.lowering import lower
+from fasttok.engine.plan import Plan
 from fasttok.engine.runner import Direction, Runner, Slot
 from fasttok.errors import FasttokError
 
@@ -94,19 +95,23 @@ def engine_threads() -> int:
     return min(cpu_allowance(), torch.get_num_threads())
 
 
-class CpuRunner(NativeRunner):
+class CpuPlanRunner(NativeRunner):
     device = torch.device("cpu")
 
-    def __init__(self, direction: Direction) -> None:
-        threads = engine_threads()
-        # Two blocks of 60 tiles a thread in the layers with one tile a frame.
-        self.step_frames = min(120 * max(threads, 2), 1920)
-        # Enough clips of half a second to fill a step; each of Mimi's slots takes 8.6 MB.
-        self.max_slots = min(self.step_frames // 6, 64)
+    def __init__(self, direction: Direction, plan: Plan, step_frames: int) -> None:
+        self.step_frames = step_frames
         self._engine = import_module("fasttok._cpu").Engine(
-            lower(direction), instruction_set(), self.step_frames, threads
+            plan, instruction_set(), step_frames, engine_threads()
         )
-        super().__init__(direction, self._engine.state_values, self.step_frames)
+        super().__init__(direction, self._engine.state_values, step_frames)
 
     def _advance(self, table: NDArray[np.int64], rows: torch.Tensor, out: torch.Tensor) -> None:
         self._engine.step(table, rows.data_ptr(), out.data_ptr(), engine_threads())
+
+
+class CpuRunner(CpuPlanRunner):
+    def __init__(self, direction: Direction) -> None:
+        # Two blocks of 60 tiles a thread in the layers with one tile a frame.
+        super().__init__(direction, lower(direction), min(120 * max(engine_threads(), 2), 1920))
+        # Enough clips of half a second to fill a step; each of Mimi's slots takes 8.6 MB.
+        self.max_slots = min(self.step_frames // 6, 64)

@@ -1,6 +1,8 @@
 """Runs layers that are not causal: a clip is cut at fixed places, and each piece runs alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +13,31 @@ from fasttok.engine.reference import full_precision
 from fasttok.engine.runner import Direction, Runner, Slot
 from fasttok.errors import FasttokError
 
+T = TypeVar("T")
 # Some layers, from one list of pieces to another. A piece is [1, time, channels].
 Stage = Callable[[list[Tensor]], list[Tensor]]
 
 # Whole pieces in a step: enough to repay an LSTM's weights, and to keep every thread busy.
 FEWEST_STEP_PIECES, STEP_PIECES_A_THREAD = 8, 2
 MAX_SLOTS = 512  # they hold nothing
+
+
+def step_pieces() -> int:
+    return max(FEWEST_STEP_PIECES, STEP_PIECES_A_THREAD * engine_threads())
+
+
+def in_groups(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """The items in order, as many at a time as have `most` in size, which bounds the memory."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        if group and total + size(item) > most:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group
 
 
 class TorchStage:
@@ -46,8 +67,7 @@ class PieceRunner(Runner):
         weight = next(direction.layers.parameters())
         self.device, self._dtype = weight.device, weight.dtype
         self.grain = direction.piece_frames
-        pieces = max(FEWEST_STEP_PIECES, STEP_PIECES_A_THREAD * engine_threads())
-        self.step_frames = pieces * self.grain
+        self.step_frames = step_pieces() * self.grain
 
     def new_slot(self) -> Slot:
         return Slot(None)
@@ -66,7 +86,12 @@ class PieceRunner(Runner):
         out = torch.empty(
             total, direction.output_values, dtype=direction.output_dtype, device=self.device
         )
-        for group in self._groups(frames):
+        pieces = [
+            slice(first, min(first + self.grain, end))
+            for start, end in pairwise([0, *accumulate(frames)])
+            for first in range(start, end, self.grain)
+        ]
+        for group in in_groups(pieces, lambda x: x.stop - x.start, self.step_frames):
             results = self.stage([self._input(rows[piece]) for piece in group])
             for piece, result in zip(group, results, strict=True):
                 if result.numel() != out[piece].numel():
@@ -81,18 +106,3 @@ class PieceRunner(Runner):
     def _input(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.device, self._dtype if rows.is_floating_point() else None)
         return rows.reshape(1, -1, self._direction.input_width)
-
-    def _groups(self, frames: Sequence[int]) -> Iterator[list[slice]]:
-        """The pieces' rows, `step_frames` at most at a time, which bounds the memory."""
-        group: list[slice] = []
-        start = 0
-        for count in frames:
-            for first in range(start, start + count, self.grain):
-                piece = slice(first, min(first + self.grain, start + count))
-                if group and piece.stop - group[0].start > self.step_frames:
-                    yield group
-                    group = []
-                group.append(piece)
-            start += count
-        if group:
-            yield group

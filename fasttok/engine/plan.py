@@ -9,6 +9,7 @@ from enum import IntEnum
 from torch import Tensor
 
 NO_BUFFER = -1
+FILTER_TAPS, GATE_UNITS = 12, 16
 
 
 class Activation(IntEnum):
@@ -75,7 +76,40 @@ class Gather:
     codebooks: Tensor  # [count, entries, width]
 
 
-Op = Product | Norm | Attention | Upsample | Pick | Gather
+class Function(IntEnum):
+    IDENTITY = 0
+    ELU = 1
+    RELU = 2
+    TANH = 3
+    SNAKE = 4
+
+
+@dataclass(frozen=True)
+class Prologue:
+    function: Function = Function.IDENTITY
+    frequency: Tensor | None = None  # [channels]
+    gain: Tensor | None = None  # [channels]
+    filters: Tensor | None = None  # [2, FILTER_TAPS]
+
+
+@dataclass
+class Conv(Product):
+    before: int = 0
+    reflect: bool = False
+    prologue: Prologue = Prologue()
+
+
+@dataclass
+class Recurrence:
+    gates: int
+    residual: int
+    output: int
+    column: int
+    reverse: bool
+    weight: Tensor  # [width of gates, hidden]
+
+
+Op = Product | Norm | Attention | Upsample | Pick | Gather | Recurrence
 
 
 @dataclass
