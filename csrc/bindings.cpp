@@ -9,6 +9,7 @@
 #include "cuda/engine.h"
 #else
 #include "cpu/engine.h"
+#include "cpu/operation.h"
 #endif
 
 namespace py = pybind11;
@@ -164,5 +165,18 @@ PYBIND11_MODULE(_cpu, module) {
       }))
       .def_property_readonly("state_values", &Engine::state_values)
       .def("step", fasttok::step<Engine, int>);
+
+  using fasttok::cpu::Operation;
+  py::class_<Operation>(module, "Operation")
+      .def(py::init([](py::handle source, const std::string& set, int threads) {
+        const fasttok::Plan plan = fasttok::read_plan(source);
+        const py::gil_scoped_release released;
+        return std::make_unique<Operation>(plan, set, threads);
+      }))
+      .def("run", [](const Operation& op, uintptr_t input, uintptr_t output, int frames,
+                     int threads) {
+        const py::gil_scoped_release released;
+        op.run(reinterpret_cast<void*>(input), reinterpret_cast<void*>(output), frames, threads);
+      });
 }
 #endif

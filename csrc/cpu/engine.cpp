@@ -24,17 +24,17 @@ std::vector<std::pair<std::string, KernelFactory>> factories() {
 #endif
 }
 
+// Taking over another thread's frames costs a frame of warm-up, so fewer are left to it.
+constexpr int kFewestToSplit = 4;
+
+}  // namespace
+
 KernelFactory factory_for(const std::string& instruction_set) {
   for (const auto& [name, factory] : factories()) {
     if (name == instruction_set) return factory;
   }
   throw std::invalid_argument("this processor cannot run " + instruction_set);
 }
-
-// Taking over another thread's frames costs a frame of warm-up, so fewer are left to it.
-constexpr int kFewestToSplit = 4;
-
-}  // namespace
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

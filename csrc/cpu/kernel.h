@@ -64,6 +64,9 @@ class Kernel {
 
 using KernelFactory = std::unique_ptr<Kernel> (*)(const Plan& plan, const Op& op, ThreadPool& pool);
 
+// Throws if this processor cannot run that set.
+KernelFactory factory_for(const std::string& instruction_set);
+
 namespace avx512 {
 std::unique_ptr<Kernel> make_kernel(const Plan& plan, const Op& op, ThreadPool& pool);
 }

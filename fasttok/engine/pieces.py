@@ -47,10 +47,14 @@ class TorchStage:
         self.layers = layers
 
     def __call__(self, pieces: list[Tensor]) -> list[Tensor]:
+        run = self._function_for(pieces)
         with full_precision(pieces[0].device):
             if pieces[0].device.type == "cpu":
-                return map_on_one_thread_each(self._run, pieces, engine_threads())
-            return [self._run(x) for x in pieces]
+                return map_on_one_thread_each(run, pieces, engine_threads())
+            return [run(x) for x in pieces]
+
+    def _function_for(self, pieces: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+        return self._run
 
     @torch.no_grad()
     def _run(self, x: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fasttok.engine import piece_lowering
 from fasttok.engine.lowering import Draft, Unsupported, Value, lower_layer
 from fasttok.engine.native import CpuPlanRunner
-from fasttok.engine.pieces import Stage, TorchStage, in_groups, step_pieces
+from fasttok.engine.pieces import Stage, in_groups, step_pieces
+from fasttok.engine.products import AssistedStage, PackedWeights
 from fasttok.engine.runner import Direction
 from fasttok.errors import FasttokError
 from fasttok.nn.recurrent import SkipLSTM
@@ -108,13 +109,15 @@ def native_stage(direction: Direction) -> Stage:
         dtype=dtype if direction.input_dtype.is_floating_point else direction.input_dtype,
         device="cpu",
     )
-    return _Splitter(direction.piece_frames, dtype).split(direction.layers, x)[0]
+    splitter = _Splitter(direction.piece_frames, dtype, PackedWeights(direction.layers))
+    return splitter.split(direction.layers, x)[0]
 
 
 @dataclass
 class _Splitter:
     piece_frames: int
     dtype: torch.dtype  # of the weights
+    weights: PackedWeights
 
     def split(self, layers: nn.Module, x: Tensor) -> tuple[Stage, Tensor]:
         """Their stage for inputs shaped as the probe `x`, and a probe of its output."""
@@ -130,12 +133,16 @@ class _Splitter:
             elif lowered := self._take_stretch(left, x):
                 stage, x = lowered
             else:
-                stage = TorchStage(left.pop(0))
+                stage = AssistedStage(left.pop(0), self.weights)
                 (x,) = stage([x])
-            if stages and isinstance(stage, TorchStage) and isinstance(stages[-1], TorchStage):
-                stage = TorchStage(Chain(stages[-1].layers, stage.layers))
-                stages.pop()
-            stages.append(stage)
+            if (
+                stages
+                and isinstance(stage, AssistedStage)
+                and isinstance(stages[-1], AssistedStage)
+            ):
+                stages[-1].layers = Chain(stages[-1].layers, stage.layers)
+            else:
+                stages.append(stage)
         return Series(stages), x
 
     def _take_stretch(self, left: list[nn.Module], x: Tensor) -> tuple[Stage, Tensor] | None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fasttok.engine import backends, native
-from fasttok.engine.pieces import TorchStage
+from fasttok.engine.products import AssistedStage
 from fasttok.engine.runner import Direction
 from fasttok.engine.stages import EngineStage
 from fasttok.errors import FasttokError
@@ -162,7 +162,7 @@ def mixed_layers():
 def test_only_the_layers_that_the_engine_lacks_stay_in_pytorch():
     direction, clips, expected = case_of(4, 1, mixed_layers, (1, 5, 23), piece=10)
     runner = runner_of(direction)
-    engine, pytorch = EngineStage, TorchStage
+    engine, pytorch = EngineStage, AssistedStage
     assert kinds_of(runner.stage) == [engine, pytorch, engine, engine, pytorch, engine]
     assert_close(torch.cat(runner.run_clips(clips)), expected)
 
@@ -200,7 +200,7 @@ def test_rows_that_fill_no_whole_frames_stay_in_pytorch():
         return [nn.ZeroPad2d((0, 0, 1, 0)), CentredConv(3, 3, 3), nn.ZeroPad2d((0, 0, 0, -1))]
 
     direction, clips, expected = case_of(1, 3, layers, (1, 8))
-    assert kinds_of(runner_of(direction).stage) == [TorchStage]
+    assert kinds_of(runner_of(direction).stage) == [AssistedStage]
     assert_close(run(direction, clips), expected)
 
 
