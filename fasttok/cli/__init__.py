@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import typer
 
-from fasttok.cli import corpus, info, report, train
+from fasttok.cli import corpus, drift, export, info, report, train
 from fasttok.cli.common import say
 from fasttok.errors import FasttokError
 
@@ -29,6 +29,8 @@ for command in (
     corpus.verify,
     train.train,
     report.report,
+    drift.drift,
+    export.export,
     info.info,
 ):
     app.command()(command)

@@ -18,9 +18,13 @@ def tokenize(
         ),
     ],
     out: Annotated[str | None, typer.Option(help="A folder or URL. [default: NAME.tokens]")] = None,
-    model: Annotated[str, typer.Option(help="A Hugging Face id or a folder.")] = "kyutai/mimi",
+    model: Annotated[
+        str, typer.Option(help="A Hugging Face id, a folder or a file of weights.")
+    ] = "kyutai/mimi",
     batch: Annotated[int, typer.Option(help="The most clips in a step.")] = 512,
-    codebooks: Annotated[int | None, typer.Option(help="Tokens a frame. [default: 8]")] = None,
+    codebooks: Annotated[
+        int | None, typer.Option(help="Tokens a frame. [default: 8 of Mimi's, or all]")
+    ] = None,
     device: Device = None,
     backend: Annotated[str | None, typer.Option(help="native or torch.")] = None,
     precision: Annotated[str, typer.Option(help="exact, or fast on a GPU.")] = "exact",

@@ -7,13 +7,16 @@ import typer
 
 def train(
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="ardds-mimi, ardds, ardds-small or a TOML file.")
+        str,
+        typer.Argument(
+            metavar="RECIPE", help="A TOML file, or a name such as ardds-mimi or sphere-mimi."
+        ),
     ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="Anything that `tokenize` reads.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the model and the run.")],
     steps: Annotated[int | None, typer.Option(help="Short for --set run.steps=N.")] = None,
     overlay: Annotated[
-        list[str] | None, typer.Option(help="no-ar, no-downsampling, no-ardds or a TOML file.")
+        list[str] | None, typer.Option(help="A TOML file, or a name such as no-ar or vae.")
     ] = None,
     overrides: Annotated[
         list[str] | None,

@@ -54,7 +54,7 @@ def tokenize_dir(
         path: The corpus, as a path or an fsspec URL.
         batch: The most clips in a step of the model. The tokens do not depend on it.
         out: Defaults to `<path's name>.tokens` in the working directory.
-        model: A Hugging Face id, a folder, or a Codec, which brings its own next four settings.
+        model: A Hugging Face id, a folder, a file of weights, or a Codec with its own settings.
         codebooks, backend, precision: As for `fasttok.load`.
         device: Defaults to every GPU that this process may use, or else the CPU.
         split_channels: A row for each channel, in place of one for their mean.
@@ -74,7 +74,7 @@ def tokenize_dir(
         raise FasttokError(f"{source}: found no audio")
     folder = Folder(default_output(source) if out is None else out)
     if isinstance(model, str | os.PathLike):
-        model = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+        model = os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
     settings = Settings(model, codebooks, backend, precision, batch, split_channels, decoders)
 
     try:

@@ -8,11 +8,11 @@ BANDS = (5, 10, 20, 40, 80, 160, 320)
 FLOOR = 1e-5
 
 
-def spectrum(wave: Tensor, window: Tensor) -> Tensor:
-    """[B, samples] -> complex [B, bins, frames], with a hop of a quarter window."""
+def spectrum(wave: Tensor, window: Tensor, hop: int | None = None) -> Tensor:
+    """[B, samples] -> complex [B, bins, frames], at a hop of a quarter window by default."""
     size = len(window)
     padding = "reflect" if wave.shape[-1] > size // 2 else "constant"  # too short to reflect
-    return torch.stft(wave, size, size // 4, window=window, pad_mode=padding, return_complex=True)
+    return torch.stft(wave, size, hop, window=window, pad_mode=padding, return_complex=True)
 
 
 class LogMel(nn.Module):

@@ -111,6 +111,12 @@ class TrainingBatches(Dataset[list[Batch]]):
         return [self._tape.batch(row, self._rows) for row in positions[self._rank].tolist()]
 
 
+def starting_batch(tape: Tape, data: Data) -> Batch:
+    wanted = tape.store.features.start_rows // (segment_rows(tape.store, data) * data.batch)
+    batches = even_batches(tape, data, max(wanted, 1))
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
 def even_batches(tape: Tape, data: Data, most: int) -> list[Batch]:
     """Up to `most` batches of segments that are spread over the tape."""
     rows = segment_rows(tape.store, data)

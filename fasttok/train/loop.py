@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fasttok.errors import FasttokError
-from fasttok.train.batches import Tape, TrainingBatches, even_batches
+from fasttok.train.batches import Tape, TrainingBatches, even_batches, starting_batch
 from fasttok.train.display import Display
 from fasttok.train.folder import Progress, RunFolder
 from fasttok.train.objective import Objective
@@ -48,7 +48,7 @@ class Loop:
         if progress.step:
             folder.restore(objective, optimizer)
         else:
-            objective.start(self._placed(even_batches(self.training, recipe.data, 1)[0]))
+            objective.start(self._placed(starting_batch(self.training, recipe.data)))
         if accelerator.scaler and progress.scaler:
             accelerator.scaler.load_state_dict(progress.scaler)
         self.model, self.optimizer = accelerator.prepare(objective, optimizer)

@@ -15,6 +15,7 @@ from fasttok.train.batches import split
 from fasttok.train.continuous_objective import ContinuousObjective
 from fasttok.train.display import Display, counted
 from fasttok.train.folder import CLIPS, RECIPE, Progress, RunFolder
+from fasttok.train.frozen_continuous_objective import FrozenContinuousObjective
 from fasttok.train.latent_objective import LatentObjective
 from fasttok.train.loop import Loop
 from fasttok.train.objective import Objective
@@ -71,6 +72,8 @@ def train(
 
 def new_objective(recipe: BaseRecipe, device: torch.device) -> Objective:
     if isinstance(recipe, ContinuousRecipe):
+        if recipe.model.pretrained:
+            return FrozenContinuousObjective(recipe, device)
         return ContinuousObjective(recipe)
     assert isinstance(recipe, Recipe)
     return LatentObjective(recipe, device) if recipe.model.pretrained else AudioObjective(recipe)

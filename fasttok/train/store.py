@@ -30,6 +30,7 @@ class Features:
     rows_per_second: float
     frame_rows: int  # a segment's length is a multiple of this
     compute: Callable[[Tensor], Batch]  # [samples] -> tensors of [rows, ...]
+    start_rows: int = 0  # to fit the initial weights to, where a batch has too few
 
 
 class StoredClip(NamedTuple):

@@ -4,6 +4,7 @@ import pytest
 import soundfile
 from accelerate.state import AcceleratorState
 from oracle import babble
+from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +16,18 @@ def manifest(tmp_path_factory):
         soundfile.write(folder / row["audio"], babble(16_000 + 1_111 * n, n), 16_000)
     (folder / "clips.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return folder / "clips.jsonl"
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    config = Wav2Vec2Config(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16
+    )
+    config.conv_dim = [8] * 7
+    Wav2Vec2Model(config).save_pretrained(folder)
+    Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import torch
 from bigvgan import loss as bigvgan
 from oracle import babble, load_oracle
 from tiny_recipes import adapted, scratch
-from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model
+from transformers import Wav2Vec2Model
 from vector_quantize_pytorch import ResidualVQ
 
 import fasttok
@@ -67,18 +67,6 @@ def test_the_codebook_and_commitment_losses_are_the_halves_of_residual_vqs():
         options = {"retain_graph": True, "materialize_grads": True}
         got = torch.autograd.grad(losses[name], [x, ours.codebooks], **options)
         torch.testing.assert_close(got, wanted)
-
-
-@pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("teacher")
-    config = Wav2Vec2Config(
-        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16
-    )
-    config.conv_dim = [8] * 7
-    Wav2Vec2Model(config).save_pretrained(folder)
-    Wav2Vec2FeatureExtractor().save_pretrained(folder)
-    return folder
 
 
 def test_each_loss_trains_its_own_parts(teacher):

@@ -4,17 +4,17 @@ from tiny_recipes import adapted, scratch
 
 from fasttok import FasttokError
 from fasttok.train.recipe import value_at
-from fasttok.train.recipe_files import OVERLAYS, RECIPES, read_recipe
+from fasttok.train.recipe_files import OVERLAYS, read_recipe
 from fasttok.train.run import new_objective
 
 
-@pytest.mark.parametrize("name", [file.stem for file in RECIPES.glob("*.toml")])
+@pytest.mark.parametrize("name", ["ardds", "ardds-mimi", "ardds-small"])
 def test_every_recipe_takes_every_ablation(name):
     def halves(recipe):
         return "ar" in recipe.weights.used(), recipe.quantizer.windows == (2,)
 
     assert halves(read_recipe(name)) == (True, True)
-    assert {f.stem: halves(read_recipe(name, [f.stem])) for f in OVERLAYS.glob("*.toml")} == {
+    assert {f.stem: halves(read_recipe(name, [f.stem])) for f in OVERLAYS.glob("no-*.toml")} == {
         "no-ar": (False, True),
         "no-downsampling": (True, False),
         "no-ardds": (False, False),
