@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import typer
 
-from fasttok.cli import corpus, drift, export, info, report, train
+from fasttok.cli import corpus, drift, info, report, train
 from fasttok.cli.common import say
 from fasttok.errors import FasttokError
 
@@ -30,7 +30,6 @@ for command in (
     train.train,
     report.report,
     drift.drift,
-    export.export,
     info.info,
 ):
     app.command()(command)
