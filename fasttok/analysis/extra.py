@@ -11,7 +11,9 @@ MODULES = (
     "pesq",
     "pystoi",
     "regex",
+    "sklearn",
     "transformers",
+    "zhon",
 )
 
 

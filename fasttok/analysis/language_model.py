@@ -142,8 +142,13 @@ class _Model(nn.Module):
     def forward(self, pairs: Tensor) -> Tensor:
         """The summed loss of [rows, tokens, 2]."""
         hidden = self.drop(self.gru(self.drop(self.embed(pairs[..., 0].clamp(min=0))))[0])
-        logits = nn.functional.linear(hidden.flatten(0, 1), self.head, self.unigram)
-        return nn.functional.cross_entropy(logits, pairs[..., 1].flatten(), reduction="sum")
+        loss = torch.zeros(())
+        # A step's worth at a time: larger logits are mapped afresh by the allocator on every call.
+        pieces = (x.flatten(0, 1).split(BATCH * WINDOW) for x in (hidden, pairs[..., 1]))
+        for states, targets in zip(*pieces, strict=True):
+            logits = nn.functional.linear(states, self.head, self.unigram)
+            loss = loss + nn.functional.cross_entropy(logits, targets, reduction="sum")
+        return loss
 
     @torch.no_grad()
     def score(self, pairs: Tensor) -> float:

@@ -1,17 +1,12 @@
 """The language model's part of a report: a corpus's sample, split by speaker and learned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from fasttok.analysis.language_model import (
-    BATCH,
-    WINDOW,
-    Learnability,
-    held_out_speakers,
-    learnability,
-)
+from fasttok.analysis.language_model import BATCH, WINDOW, Learnability, learnability
 from fasttok.analysis.options import Options
 from fasttok.analysis.sample import Clip
+from fasttok.analysis.split import random_split
 from fasttok.errors import FasttokError
 
 MAX_HELD_OUT_SECONDS = 1800
@@ -33,14 +28,8 @@ def sample_seconds(options: Options) -> float:
 def learn(clips: list[Clip], size: int, rate: float, options: Options) -> Learning:
     if not options.steps:
         return Learning(not_measured="--steps is 0")
-    groups = [clip.speaker or "" for clip in clips]
-    chosen = held_out_speakers(groups, options.seed)
-    by_speaker = all(groups) and bool(chosen)
-    if not by_speaker:
-        groups = [clip.id for clip in clips]
-        chosen = held_out_speakers(groups, options.seed)
-    train = [clip for clip, group in zip(clips, groups, strict=True) if group not in chosen]
-    held = [clip for clip, group in zip(clips, groups, strict=True) if group in chosen]
+    split = random_split(clips, options.seed)
+    train, held = split.train, split.held_out
     ends = accumulate(len(clip.tokens) / rate for clip in held)
     held = held[: 1 + sum(end < MAX_HELD_OUT_SECONDS for end in ends)]
     try:
@@ -48,5 +37,4 @@ def learn(clips: list[Clip], size: int, rate: float, options: Options) -> Learni
         result = learnability(train_tokens, held_tokens, size, rate, options.steps, options.seed)
     except FasttokError as error:
         return Learning(not_measured=str(error))
-    speakers = sorted({str(clip.speaker) for clip in held}) if by_speaker else []
-    return Learning(result, None, len(held), tuple(speakers))
+    return Learning(result, None, len(held), replace(split, held_out=held).held_out_speakers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 WHISPER = "openai/whisper-base"
 SPEAKER_MODEL = "Xenova/wavlm-base-plus-sv/onnx/model.onnx"
 UTMOS_MODEL = "TigreGotico/utmos-onnx@ff41b8f440cb12ecda18261f9ff7326d058275ce/utmos22_strong.onnx"
+SEGMENT_SECONDS, SEGMENTS = 3, 9  # over which drift is followed
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,4 @@ class Options:
     utmos_model: str = UTMOS_MODEL
     device: str | None = None
     seed: int = 0
+    drift_steps: int = 300  # of the predictor of latents; 0 leaves drift out

@@ -12,14 +12,14 @@ import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 
-from fasttok.analysis import language_model, plots
+from fasttok.analysis import language_model, latent_plots, plots
+from fasttok.analysis.latent_report import LatentReport
 from fasttok.analysis.reconstruction import Comparison, Recordings
-from fasttok.analysis.results import Report
+from fasttok.analysis.results import CorpusReport, Report
 from fasttok.analysis.zipf import ORDERS, RankFrequency
 
 LISTENING_CLIPS = 3
 LISTENING_SECONDS = 6  # clips near this length are preferred
-WIDE_PANEL = 4.6, 3.0  # inches
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Line:
     color: str
     ngrams: list[RankFrequency]
     is_text: bool = False
+
+
+Corpora = list[tuple[CorpusReport, Line]]
+Spaces = list[tuple[LatentReport, str]]  # with their colours
 
 
 def render(report: Report, comparison: Comparison | None, json_name: str) -> str:
@@ -39,22 +43,28 @@ def render(report: Report, comparison: Comparison | None, json_name: str) -> str
         lstrip_blocks=True,
     )
     environment.filters.update(number=_number, percent=_percent, duration=_duration)
-    lines = [
-        Line(corpus.name, color, corpus.statistics.codebooks[report.options.codebook].ngrams)
+    corpora = [
+        (corpus, Line(corpus.name, color, _ngrams(corpus, report.options.codebook)))
         for corpus, color in zip(report.corpora, cycle(plots.COLORS))
     ]
-    all_lines = lines + _text_lines(report, lines)
+    tokens = [(corpus, line) for corpus, line in corpora if not corpus.latents]
+    lines = [line for _, line in tokens] + _text_lines(tokens)
+    spaces = [(corpus.latents, line.color) for corpus, line in corpora if corpus.latents]
+    images: dict[str, Any] = {}
     with matplotlib.style.context(["default", {"svg.hashsalt": "fasttok"}]):
-        images = {
-            "ngrams": [_ngram_plot(all_lines, index) for index in range(len(ORDERS))],
-            "usage": _usage_plot(report, lines),
-            "learning": _learning_plots(report, lines),
-        }
+        if tokens:
+            images |= {
+                "ngrams": [_ngram_plot(lines, index) for index in range(len(ORDERS))],
+                "usage": _usage_plot(tokens, report.options.codebook),
+                "learning": _learning_plots(tokens),
+            }
+        if spaces:
+            images |= _geometry_plots(spaces) | {"drift": _drift_plots(spaces)}
     return environment.get_template("page.html").render(
         report=report,
         options=report.options,
-        corpora=list(zip(report.corpora, lines, strict=True)),
-        lines=all_lines,
+        every=corpora,
+        lines=lines,
         images=images,
         listening=_listening(comparison) if comparison else [],
         json_name=json_name,
@@ -62,11 +72,15 @@ def render(report: Report, comparison: Comparison | None, json_name: str) -> str
     )
 
 
-def _text_lines(report: Report, lines: list[Line]) -> list[Line]:
+def _ngrams(corpus: CorpusReport, codebook: int) -> list[RankFrequency]:
+    return [] if corpus.latents else corpus.statistics.codebooks[codebook].ngrams
+
+
+def _text_lines(corpora: Corpora) -> list[Line]:
     """One line if the corpora have the same transcripts, and otherwise one for each."""
     texts = [
         Line(f"Text of {line.name}", line.color, corpus.statistics.text.ngrams, True)
-        for corpus, line in zip(report.corpora, lines, strict=True)
+        for corpus, line in corpora
         if corpus.statistics.text
     ]
     if texts and all(text.ngrams == texts[0].ngrams for text in texts):
@@ -82,23 +96,58 @@ def _ngram_plot(lines: list[Line], index: int) -> str:
     return _image(figure)
 
 
-def _usage_plot(report: Report, lines: list[Line]) -> str:
-    figure, (axes,) = plots.new_figure(1, WIDE_PANEL)
-    for line in lines:
+def _usage_plot(corpora: Corpora, codebook: int) -> str:
+    figure, (axes,) = plots.new_figure(1, plots.WIDE_PANEL)
+    for _, line in corpora:
         plots.draw_usage(axes, line.ngrams[0], line.color)
-    books = (corpus.statistics.codebooks[report.options.codebook] for corpus in report.corpora)
+    books = (corpus.statistics.codebooks[codebook] for corpus, _ in corpora)
     axes.set_xlim(right=1.02 * max(book.usage.size for book in books))  # the gap is unused codes
     return _image(figure)
 
 
-def _learning_plots(report: Report, lines: list[Line]) -> list[str]:
+def _learning_plots(corpora: Corpora) -> list[str]:
     images = []
     for per_second in (False, True):
-        figure, (axes,) = plots.new_figure(1, WIDE_PANEL)
-        for corpus, line in zip(report.corpora, lines, strict=True):
+        figure, (axes,) = plots.new_figure(1, plots.WIDE_PANEL)
+        for corpus, line in corpora:
             if result := corpus.learning.result:
                 plots.draw_learning(axes, result, line.color, per_second)
         if axes.lines:
+            images.append(_image(figure))
+    return images
+
+
+def _geometry_plots(spaces: Spaces) -> dict[str, Any]:
+    maps, speakers = [space.geometry.map for space, _ in spaces], []
+    for each in maps:
+        figure, (axes,) = plots.new_figure(1)
+        latent_plots.draw_speakers(axes, each, latent_plots.speaker_names(maps))
+        speakers.append(_image(figure))
+    figures, panels = zip(*(plots.new_figure(1, plots.WIDE_PANEL) for _ in range(4)), strict=True)
+    (clips,), (frames,), (norms,), (concentrations,) = panels
+    for space, color in spaces:
+        latent_plots.draw_variance(clips, space.geometry.utterance_variance, "clips", color)
+        latent_plots.draw_variance(frames, space.geometry.frame_variance, "frames", color)
+        latent_plots.draw_norms(norms, space.geometry.norms, color)
+        if space.geometry.concentrations:
+            latent_plots.draw_concentrations(concentrations, space.geometry.concentrations, color)
+    return {
+        "speakers": speakers,
+        "variances": [_image(figure) for figure in figures[:2]],
+        "norms": _image(figures[2]),
+        "concentrations": _image(figures[3]) if concentrations.lines else None,
+    }
+
+
+def _drift_plots(spaces: Spaces) -> list[str]:
+    images = []
+    for measure in latent_plots.DRIFT_MEASURES:
+        figure, (axes,) = plots.new_figure(1, plots.WIDE_PANEL)
+        for space, color in spaces:
+            if space.drift:
+                latent_plots.draw_drift(axes, [space.drift], measure, color, space.kind)
+        if axes.lines:
+            latent_plots.draw_real(axes, measure)
             images.append(_image(figure))
     return images
 

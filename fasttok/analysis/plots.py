@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from fasttok.analysis.language_model import Learnability
 from fasttok.analysis.zipf import RankFrequency
 
-PANEL = 3.4, 2.7  # inches
+PANEL, WIDE_PANEL = (3.4, 2.7), (4.6, 3.0)  # inches
 TEXT_COLOR = "#222222"
 # Okabe and Ito's colours first: they stay apart for colour-blind readers.
 COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"] + [

@@ -65,8 +65,12 @@ def normalized(text: str, language: str, spellings: Mapping[str, str] | None = N
     if language == "en":
         text = EnglishTextNormalizer(spellings or {})(text.replace("\u2019", "'"))
     elif language in ("zh", "yue"):
-        text = _simplifier().convert(text)  # Whisper writes either script
+        text = simplified(text)  # Whisper writes either script
     return " ".join(words(text))
+
+
+def simplified(chinese: str) -> str:
+    return str(_simplifier().convert(chinese))
 
 
 def language_code(language: str) -> str:
@@ -83,7 +87,8 @@ class Whisper:
 
     def __init__(self, model: str = WHISPER, device: str = "cpu") -> None:
         with loading(model), _quiet():
-            folder = model_folder(model, "*.json", "merges.txt", "model*.safetensors")
+            weights = "model.safetensors", "model-*.safetensors"  # not large-v3's fp32 copy
+            folder = model_folder(model, "*.json", "merges.txt", *weights)
             loaded: Any = WhisperForConditionalGeneration.from_pretrained(
                 folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True
             )

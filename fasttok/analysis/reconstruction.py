@@ -85,7 +85,7 @@ def _originals(corpus: Corpus, clips: list[TokenRecord], audio: str) -> list[Sam
 def _decoded(
     corpus: Corpus, seconds: dict[str, float], model: str | None, device: str
 ) -> Recordings:
-    codec = load(model_of(corpus, model), len(corpus.info["codebooks"]), device)
+    codec = load(model_of(corpus, model), corpus.codebooks, device)
     records.require_equal(corpus.folder, corpus.info, codec.describe(), records.MODEL_KEYS)
     rate, codes, lengths = codec.sample_rate, [], []
     per_frame = max(frame_tokens(corpus.info))
@@ -97,7 +97,7 @@ def _decoded(
                 "in the first corpus; --audio compares tokens of the same audio"
             )
         lengths.append(min(clip.num_samples, MAX_SECONDS * rate))
-        codes.append(clip.codes[:, : -(-lengths[-1] // codec.frame_size) * per_frame].copy())
+        codes.append(clip.values[:, : -(-lengths[-1] // codec.frame_size) * per_frame].copy())
     waves = zip(codec.decode(codes), lengths, strict=True)
     # Clipped as a WAV file of it would be.
     return Recordings(rate, [wave[:length].clamp(-1, 1).cpu().numpy() for wave, length in waves])

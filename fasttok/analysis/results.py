@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fasttok.analysis.latent_report import LatentReport
 from fasttok.analysis.learning import Learning
 from fasttok.analysis.options import Options
 from fasttok.analysis.survey import Survey
@@ -20,6 +21,7 @@ class CorpusReport:
     weights: str
     statistics: Survey
     learning: Learning
+    latents: LatentReport | None = None
 
 
 @dataclass(frozen=True)

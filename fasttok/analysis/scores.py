@@ -81,7 +81,7 @@ def _metric(source: str, scores: Sequence[Score | None]) -> Metric:
     return Metric(source, original, [score for score in corpora if score])
 
 
-def _mean(by_clip: Sequence[float | None]) -> Score | None:
+def mean_score(by_clip: Sequence[float | None]) -> Score | None:
     if not (values := [value for value in by_clip if value is not None]):
         return None
     error = stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
@@ -92,7 +92,7 @@ def _against_original(
     measure: Callable[[Samples, Samples, int], float | None], versions: Versions
 ) -> list[Score | None]:
     pairs = (zip(versions[0], waves, strict=True) for waves in versions[1:])
-    return [None, *(_mean([measure(x, y, SPEECH_RATE) for x, y in clips]) for clips in pairs)]
+    return [None, *(mean_score([measure(x, y, SPEECH_RATE) for x, y in clips]) for clips in pairs)]
 
 
 def _similarity(name: str, versions: Versions) -> list[Score | None]:
@@ -107,13 +107,13 @@ def _similarity(name: str, versions: Versions) -> list[Score | None]:
             for voice, y in zip(voices, waves, strict=True)
         ]
 
-    return [None, *(_mean(cosines(waves)) for waves in versions[1:])]
+    return [None, *(mean_score(cosines(waves)) for waves in versions[1:])]
 
 
 def _utmos(name: str, versions: Versions) -> list[Score | None]:
     model = Utmos(name)
     return [
-        _mean([model.score(x, SPEECH_RATE) if _is_long_enough(x) else None for x in waves])
+        mean_score([model.score(x, SPEECH_RATE) if _is_long_enough(x) else None for x in waves])
         for waves in versions
     ]
 

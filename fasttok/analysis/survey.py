@@ -20,7 +20,7 @@ from fasttok.corpus.reader import Corpus
 from fasttok.errors import FasttokError
 
 EXAMPLES, EXAMPLE_CHARACTERS = 3, 300
-_COLUMNS = ["id", "codes", "num_samples", "text", "speaker"]
+_COLUMNS = ["id", "num_samples", "text", "speaker"]
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,14 @@ class Survey:
     text: Transcripts | None
 
 
-def survey(corpus: Corpus, encode_text: TextEncoder, sample: Sample, codebook: int) -> Survey:
-    """Count every codebook at its own rate, and offer each clip of `codebook` to `sample`."""
-    books = corpus.info["codebooks"]
+def survey(
+    corpus: Corpus, encode_text: TextEncoder, sample: Sample | None = None, codebook: int = 0
+) -> Survey:
+    """Count every codebook at its own rate, and offer each clip of `codebook` to `sample`.
+
+    Latents have no codebooks, so only their clips and transcripts are counted.
+    """
+    books = corpus.info.get("codebooks", [])
     counts = [np.zeros(book["size"], np.int64) for book in books]
     clips = text_clips = 0
     seconds = text_seconds = 0.0
@@ -68,10 +73,10 @@ def survey(corpus: Corpus, encode_text: TextEncoder, sample: Sample, codebook: i
             ids, names, texts = (table[column].to_pylist() for column in ("id", "speaker", "text"))
             clips, seconds = clips + len(table), seconds + float(durations.sum())
             speakers.update(names)
-            for index, (tokens, lengths) in enumerate(_codebooks(corpus, table)):
+            for index, (tokens, lengths) in enumerate(_codebooks(corpus, table) if books else ()):
                 counters[index].add(tokens, lengths)
                 np.add.at(counts[index], tokens, 1)
-                if index == codebook:
+                if sample is not None and index == codebook:
                     pieces = np.split(tokens, np.cumsum(lengths)[:-1])
                     for clip in zip(ids, names, durations.tolist(), pieces, strict=True):
                         sample.offer(*clip)
@@ -105,8 +110,9 @@ def survey(corpus: Corpus, encode_text: TextEncoder, sample: Sample, codebook: i
 
 
 def _tables(corpus: Corpus) -> Iterator[pa.Table]:
+    columns = _COLUMNS if corpus.continuous else [*_COLUMNS, "codes"]
     for name, group in corpus.groups():
-        table, rows = corpus.read_group(name, group, _COLUMNS), corpus.current_rows(name, group)
+        table, rows = corpus.read_group(name, group, columns), corpus.current_rows(name, group)
         if rows:
             yield table if len(rows) == len(table) else table.take(rows)
 

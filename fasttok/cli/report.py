@@ -21,6 +21,9 @@ def report(
     steps: Annotated[
         int, typer.Option(help="The language model's most steps; 0 leaves it out.")
     ] = ReportOptions.steps,
+    drift_steps: Annotated[
+        int, typer.Option(help="The steps of the predictor of latents; 0 leaves drift out.")
+    ] = ReportOptions.drift_steps,
     text_tokenizer: Annotated[
         str | None, typer.Option(help="A Hugging Face id or a folder. [default: count words]")
     ] = None,
@@ -49,7 +52,7 @@ def report(
         int, typer.Option(help="For the samples and the training.")
     ] = ReportOptions.seed,
 ) -> None:
-    """Compare tokenized corpora on one HTML page."""
+    """Compare corpora of tokens or latents on one HTML page."""
     from fasttok.analysis.extra import require_extra
 
     require_extra()
@@ -62,6 +65,7 @@ def report(
     options = ReportOptions(
         codebook=codebook,
         steps=steps,
+        drift_steps=drift_steps,
         text_tokenizer=text_tokenizer,
         audio=audio,
         clips=clips,

@@ -2,11 +2,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from metric_models import save_speaker_model, save_utmos_model
+from oracle import TINY
 
 import fasttok
 from fasttok.analysis.options import Options
+from fasttok.codecs import trained
+from fasttok.train.objective import recipe_error
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -46,3 +50,14 @@ def spoken(tmp_path_factory, tiny_model, markup):
         steps=2,
     )
     return corpus, options
+
+
+@pytest.fixture(scope="session")
+def sphere_model(tmp_path_factory):
+    """The folder of a small random SphereVAE: 8 dimensions at 25 Hz."""
+    folder = tmp_path_factory.mktemp("sphere-model")
+    config = trained.TrainedConfig("spherevae", TINY, posterior=trained.PosteriorConfig(dim=8))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        trained.save(trained.build(config, recipe_error), config, recipe_error, folder)
+    return str(folder)

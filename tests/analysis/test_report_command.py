@@ -97,6 +97,7 @@ def test_a_report_replaces_only_a_report(tokens, tmp_path):
         (["--codebook", 2], "has 0 to 1"),
         (["--codebook", -1], "has 0 to 1"),
         (["--steps", -1], "--steps must be at least 0"),
+        (["--drift-steps", -1], "--drift-steps must be at least 0"),
         (["--clips", 0], "--clips must be at least 1"),
         (["--model", "a", "--model", "b"], "once for each"),
         (["--text-tokenizer", "./gone"], "gone is not a folder"),
@@ -187,3 +188,32 @@ def test_the_wrong_audio_codec_or_place_is_refused(spoken, tokens, tiny_model, t
             write_report(folders, tmp_path / "a.html", replace(options, **changes))
     with pytest.raises(FasttokError, match="holds tokens"):
         write_report(corpus.path, f"{corpus.path}/a.html")
+
+
+def test_latents_are_decoded_and_scored_beside_tokens(spoken, sphere_model, tmp_path):
+    tokens, options = spoken
+    corpus = fasttok.tokenize_dir(
+        options.audio, out=tmp_path / "sphere", model=sphere_model, device="cpu", progress=False
+    )
+    result = write_report([corpus.path, tokens.path], tmp_path / "a.html", options)
+    original = fasttok.load_audio(f"{options.audio}/second.wav", 24_000)
+    decoded = fasttok.load(sphere_model).decode(corpus["second.wav"].latents)[: len(original)]
+    scored = result.quality.metrics["mel_distance"].corpora[0].by_clip
+    expected = quality.mel_distance(original, decoded.clamp(-1, 1), 24_000)
+    assert scored[result.quality.ids.index("second.wav")] == pytest.approx(expected, abs=1e-3)
+    first, second = json.loads((tmp_path / "a.json").read_text())["corpora"]
+    assert first["statistics"]["text"] == second["statistics"]["text"]
+    assert first["latents"]["geometry"]["norms"]["mean"] == pytest.approx(8**0.5, abs=1e-3)
+    assert "16 whole segments" in first["latents"]["drift_not_measured"]
+    assert second["latents"] is None
+
+
+def test_one_codebook_of_65536_codes(tmp_path):
+    rng = np.random.default_rng(0)
+    codes = [rng.integers(65_536, size=500) for _ in range(20)]
+    clips = ({"id": str(n), "codes": [x]} for n, x in enumerate(codes))
+    folder = write_tokens(tmp_path / "wide", clips, [(65_536, 50)])
+    (corpus,) = write_report(folder, tmp_path / "a.html", Options(steps=1)).corpora
+    assert corpus.statistics.bits_per_second == 800
+    assert corpus.statistics.codebooks[0].usage.used == len(np.unique(codes))
+    assert corpus.learning.result.loss == pytest.approx(np.log(65_536), abs=0.3)

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from fake_corpus import write_tokens, zipf_tokens
+from fake_corpus import spoken_latents, write_latents, write_tokens, zipf_tokens
 from playwright.sync_api import sync_playwright
 
 from fasttok.analysis import plots
@@ -113,3 +113,37 @@ def test_figures_for_scripts(compared):
     usage, file = plots.usage_figure({"a": curves[0]}), io.BytesIO()
     usage.savefig(file)
     assert file.getvalue().startswith(b"\x89PNG")
+
+
+def test_latents_stand_beside_tokens(browser, markup, tmp_path):
+    sphere = spoken_latents(24, 6, 200, sphere=True)
+    named = (clip | {"speaker": markup + clip["speaker"]} for clip in sphere)
+    unnamed = (clip | {"speaker": None} for clip in spoken_latents(3, 1, 10))
+    folders = [
+        write_latents(tmp_path / "<b>sphere", named, "sphere", 6, rate=5.0),
+        write_tokens(tmp_path / "tokens", [{"id": "a", "codes": [[1, 2]]}], [(64, 12.5)]),
+        write_latents(tmp_path / "few", unnamed, "gaussian", 6),
+    ]
+    report = write_report(folders, tmp_path / "a.html", Options(drift_steps=2))
+    page, latents, dash = opened(browser, tmp_path / "a.html"), report.corpora[0].latents, "\u2013"
+    assert page.evaluate("[...document.images].map(x => x.naturalWidth > 0)") == [True] * 15
+    assert row(page, "Latents per second") == ["5.00", dash, "25.00"]
+    assert row(page, "Tokens") == [dash, "2", dash]
+    assert row(page, "Codes") == ["64"]
+    assert row(page, "Silhouette by speaker") == [f"{latents.geometry.map.silhouette:.3f}", dash]
+    assert row(page, "Norm, last segment") == [f"{latents.drift.free.norm[-1]:.3f}", dash]
+    assert row(page, "re-projected")[:2] == ["1.000", dash]
+    assert "few: not measured: drift needs" in page.inner_text("#drift")
+    assert page.locator("script, [onerror], bdi b").count() == 0
+
+
+def test_latents_alone_have_no_sections_on_tokens(browser, tmp_path):
+    unnamed = (clip | {"speaker": None} for clip in spoken_latents(8, 1, 10))
+    folder = write_latents(tmp_path / "a", unnamed, "sigma", 6)
+    write_report(folder, tmp_path / "a.html", Options(codebook=3, drift_steps=0))
+    page = opened(browser, tmp_path / "a.html")
+    titles = ["Corpora", "Latent geometry", "Latent drift", "Reconstruction"]
+    assert page.locator("h2").all_inner_texts() == titles
+    for words in ("8 clips. No two speakers", "--drift-steps is 0"):
+        assert words in page.inner_text("main")
+    assert "Concentration" not in page.inner_text("table >> nth=1")
