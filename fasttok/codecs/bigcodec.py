@@ -65,12 +65,15 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
     c = _settings(checkpoint)
     entries = f"{QUANTIZER}.0._codebook.weight"
     size, dim = _shape(checkpoint, entries, 2)
+    if not size * dim:
+        raise FasttokError(f"{checkpoint.weights_path}: its codebook's shape is {[size, dim]}")
     with torch.device("meta"):
         b, quantizer = backbone(c), RawCosineVQ(dim, size)
         b.encoder.append(nn.Linear(b.dim, dim))
         b.decoder.insert(0, nn.Linear(dim, b.dim))
     checkpoint.fill(b.encoder, [*_encoder_names(c), f"{QUANTIZER}.0.in_proj"])
     checkpoint.fill(b.decoder, [f"{QUANTIZER}.0.out_proj", *_decoder_names(c)])
+    checkpoint.refuse_unread(ENCODER, DECODER, but=".filter")  # which is a constant
     quantizer.set_entries(checkpoint.tensor(entries, (size, dim)))
     return assemble(b, SplitRVQ({"codebook": quantizer}), **options)
 

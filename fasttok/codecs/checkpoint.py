@@ -31,6 +31,7 @@ class Checkpoint:
 
     def __init__(self, model: Model, weights: str = WEIGHTS) -> None:
         self._model, self._weights = model, weights
+        self._read: set[str] = set()
 
     @cached_property
     def config_path(self) -> Path:
@@ -63,6 +64,7 @@ class Checkpoint:
         """As float32, in the file's shape. A weight norm is folded into its weight."""
         names, read = self._file
         if name in names:
+            self._read.add(name)
             return read(name).detach().float().contiguous()
         for suffixes in WEIGHT_NORMS:
             parts = [name.removesuffix("weight") + suffix for suffix in suffixes]
@@ -89,6 +91,17 @@ class Checkpoint:
             for name, old in list(layer.named_parameters(recurse=False)):
                 new = self.tensor(f"{stem}.{name}", old.shape)
                 setattr(layer, name, nn.Parameter(new, old.requires_grad))
+
+    def refuse_unread(self, *prefixes: str, but: str | tuple[str, ...] = ()) -> None:
+        """Settings for fewer layers than the file has would give wrong tokens without an error.
+
+        Names that end with `but` are let through.
+        """
+        for name in sorted(set(self.names) - self._read):
+            if name.startswith(prefixes) and not name.endswith(but):
+                raise FasttokError(
+                    f"{self.weights_path}: {name} has no place in a model of its settings"
+                )
 
     @cached_property
     def _file(self) -> tuple[Collection[str], Callable[[str], Tensor]]:

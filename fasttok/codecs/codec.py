@@ -264,6 +264,9 @@ class Codec(nn.Module):
             return hashlib.sha256(tensor.detach().float().cpu().contiguous().numpy().data).digest()
 
         tensors = [*self.parameters(), *self._codebook_tensors()]
+        for side in (self.encoder, self.decoder):  # such as a wrapped batch norm's statistics
+            stored = side.state_dict()
+            tensors += [x for name, x in side.named_buffers() if name in stored]
         with ThreadPoolExecutor(4) as pool:
             digests = sorted(set(pool.map(digest, tensors)))
         return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()

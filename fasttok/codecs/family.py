@@ -52,9 +52,7 @@ class Family:
 def families() -> dict[str, Family]:
     names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
     modules = (import_module(f"{__package__}.{name}") for name in names)
-    found = {m.FAMILY.name: m.FAMILY for m in modules if hasattr(m, "FAMILY")}
-    sphere = import_module(f"{__package__}.spherevae")
-    return {"spherevae": Family("spherevae", None, sphere.SphereConfig.of, sphere.backbone)} | found
+    return {m.FAMILY.name: m.FAMILY for m in modules if hasattr(m, "FAMILY")}
 
 
 def read_settings(kind: type[Settings], config: dict[str, Any], error: ConfigError) -> Settings:

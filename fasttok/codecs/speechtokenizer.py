@@ -81,8 +81,9 @@ def backbone(config: SpeechTokenizerConfig) -> Backbone:
 
 
 def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec:
-    for key in vars(SpeechTokenizerConfig()).keys() - checkpoint.config.keys():
-        raise checkpoint.config_error(key, None, "a SpeechTokenizer's config.json must give it")
+    for key in vars(SpeechTokenizerConfig()):
+        if key not in checkpoint.config:
+            raise checkpoint.config_error(key, None, "SpeechTokenizer's config must give it")
     c = SpeechTokenizerConfig.of(checkpoint.config, checkpoint.config_error)
     count = chosen_codebooks(codebooks, c.n_q)
     with torch.device("meta"):
@@ -93,6 +94,7 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
             for name, layer in weighted_layers(stack)
         )
         checkpoint.fill(stack, names)
+        checkpoint.refuse_unread(f"{side}.")
     books = [f"quantizer.vq.layers.{i}._codebook" for i in range(count)]
     return assemble(b, residual_quantizer(checkpoint, books, c.codebook_size, b.dim), **options)
 

@@ -131,6 +131,7 @@ def load(checkpoint: Checkpoint, codebooks: int | None, **options: Any) -> Codec
     checkpoint.fill(branches.semantic.convs, _semantic_names(c))
     checkpoint.fill(b.encoder.mix, ["fc"])
     checkpoint.fill(b.decoder, ["fc2", *_decoder_names(len(dac.upsampling_ratios))])
+    checkpoint.refuse_unread("acoustic_", "encoder_semantic.")
     names = [f"quantizer.quantizers.{i}.codebook" for i in range(count)]
     return assemble(b, residual_quantizer(checkpoint, names, c.codebook_size, b.dim), **options)
 

@@ -61,6 +61,7 @@ class FSQ(nn.Module):
         if num_codebooks > 1 and keep_num_codebooks_dim is False:
             raise FasttokError("several codebooks need keep_num_codebooks_dim=True")
         self.levels, self.num_codebooks = tuple(levels), num_codebooks
+        self.num_quantizers = num_codebooks  # its streams, as SoftRVQ names them
         self.codebook_dim, self.codebook_size = len(levels), math.prod(levels)
         self.keep_num_codebooks_dim = bool(keep_num_codebooks_dim) or num_codebooks > 1
         self.channel_first, self.preserve_symmetry = channel_first, preserve_symmetry

@@ -1,11 +1,12 @@
-"""The multi-period and multi-scale STFT discriminators, and the least-squares GAN's losses."""
+"""The period, scale and STFT discriminators, and the least-squares GAN's losses."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import l1_loss, leaky_relu, pad
+from torch.nn.functional import avg_pool1d, l1_loss, leaky_relu, pad
 from torch.nn.utils.parametrizations import weight_norm
 
 from fasttok.nn.mel import spectrum
@@ -16,7 +17,7 @@ Verdicts = Sequence[Sequence[Tensor]]
 
 
 class _Stack(nn.ModuleList):
-    def __init__(self, convs: Sequence[nn.Conv2d], slope: float) -> None:
+    def __init__(self, convs: Sequence[nn.Module], slope: float) -> None:
         super().__init__(weight_norm(conv) for conv in convs)
         self.slope = slope
 
@@ -43,6 +44,28 @@ class PeriodDiscriminator(nn.Module):
         return self.convs(wave.unflatten(2, (-1, self.period)))
 
 
+class ScaleDiscriminator(nn.Module):
+    """MelGAN's (Kumar et al., 2019) at HiFi-GAN's sizes: sees the wave after some `halvings`."""
+
+    def __init__(self, halvings: int, channels: int) -> None:
+        super().__init__()
+        self.halvings, widest = halvings, 8 * channels
+        widths = pairwise(channels * times for times in (1, 1, 2, 4, 8, 8))
+        convs = [nn.Conv1d(1, channels, 15, padding=7)]
+        convs += [
+            nn.Conv1d(a, b, 41, stride, 20, groups=math.gcd(a, groups))
+            for (a, b), stride, groups in zip(widths, (2, 2, 4, 4, 1), (4, *[16] * 4), strict=True)
+        ]
+        convs += [nn.Conv1d(widest, widest, 5, padding=2), nn.Conv1d(widest, 1, 3, padding=1)]
+        self.convs = _Stack(convs, 0.1)
+
+    def forward(self, wave: Tensor) -> list[Tensor]:
+        wave = wave[:, None]
+        for _ in range(self.halvings):
+            wave = avg_pool1d(wave, 4, 2, 2)
+        return self.convs(wave)
+
+
 class SpectrumDiscriminator(nn.Module):
     """EnCodec's (Défossez et al., 2022): sees the real and imaginary parts of one STFT."""
 
@@ -61,8 +84,7 @@ class SpectrumDiscriminator(nn.Module):
         self.convs = _Stack(convs, slope)
 
     def forward(self, wave: Tensor) -> list[Tensor]:
-        hop = {} if self.hop == len(self.window) // 4 else {"hop": self.hop}
-        parts = torch.view_as_real(spectrum(wave.float(), self.window, **hop))
+        parts = torch.view_as_real(spectrum(wave.float(), self.window, self.hop))
         return self.convs(parts.permute(0, 3, 2, 1))  # [B, 2, frames, bins]
 
 
@@ -71,6 +93,7 @@ class Discriminators(nn.ModuleList):
         super().__init__(PeriodDiscriminator(p, config.period_channels) for p in config.periods)
         options = config.window_channels, config.hop_share, config.slope
         self.extend(SpectrumDiscriminator(window, *options) for window in config.windows)
+        self.extend(ScaleDiscriminator(n, config.scale_channels) for n in range(config.scales))
 
     def forward(self, wave: Tensor) -> Verdicts:
         return [discriminator(wave) for discriminator in self]

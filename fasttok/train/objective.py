@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from fasttok.codecs.codec import Codec
 from fasttok.codecs.trained import TrainedConfig
 from fasttok.errors import FasttokError
+from fasttok.nn.fsq import FSQ
+from fasttok.nn.soft_rvq import SoftRVQ
 from fasttok.train.recipe import BaseRecipe, Recipe
 from fasttok.train.store import Batch, Features
 from fasttok.train.token_losses import TokenLosses
@@ -65,21 +67,26 @@ class TokenObjective(Objective):
         self.tokens.set_progress(progress)
 
     def schedules(self) -> dict[str, float]:
-        (_, quantizer), *_ = self.codec.bottleneck.columns()
-        return {"temperature": quantizer.temperature}
+        return {"temperature": self.first_quantizer().temperature}
+
+    def first_quantizer(self) -> SoftRVQ | FSQ:
+        quantizer = next(iter(self.codec.bottleneck.values()))
+        assert isinstance(quantizer, SoftRVQ | FSQ)
+        return quantizer
 
     def validate(self, batches: Iterable[Batch], wanted: Collection[str]) -> dict[str, float]:
         """Also the share of each codebook in use."""
         self._used: list[list[Tensor]] = []
         figures = super().validate(batches, wanted)
-        for number, layer in enumerate(self.tokens.layers):
+        for number in range(len(self.tokens.tap.assignments)):
             codes = torch.cat([row[number] for row in self._used]).unique()
-            figures[f"usage_{number}"] = len(codes) / len(layer.codebook)
+            figures[f"usage_{number}"] = len(codes) / self.codec.bottleneck.codebook_sizes[number]
         return figures
 
     def observe(self) -> dict[str, Tensor]:
-        self._used.append([layer.indices.flatten() for layer in self.tokens.layers])
-        return {"assignment_entropy": self.tokens.layers[0].entropy().mean()}
+        streams = self.tokens.tap.assignments
+        self._used.append([stream.indices.flatten() for stream in streams])
+        return {"assignment_entropy": streams[0].entropy().mean()}
 
 
 def learning_options(recipe: Recipe) -> dict[str, object]:

@@ -77,23 +77,34 @@ class Discriminators(Table, frozen=True):
     window_channels: Size = 32
     hop_share: Annotated[float, Meta(ge=1 / 16, le=1)] = 0.25  # of each STFT window
     slope: Share = 0.2  # of the STFT discriminators' leaky ReLU
+    scales: Annotated[int, Meta(ge=0, le=8)] = 0  # on the waveform, at rates that halve
+    scale_channels: Annotated[int, Meta(ge=8, le=4096, multiple_of=8)] = 128
 
     def __post_init__(self) -> None:
-        if not self.periods and not self.windows:
+        if not (self.periods or self.windows or self.scales):
             raise ValueError("give `periods` or `windows`; weights of zero turn the GAN off")
 
 
 class Teacher(Table, frozen=True):
     model: str = "facebook/hubert-base-ls960"
-    layer: int = 9
+    layer: int | Literal["mean"] = 9
+    axis: Literal["channels", "time"] = "channels"  # of the distillation's cosine
+
+
+class Mel(Table, frozen=True):
+    # A window, its bands and its weight. With none, it is `MelDistance`.
+    scales: tuple[tuple[Annotated[int, Meta(ge=16, le=1 << 16)], Size, Positive], ...] = ()
 
 
 class Weights(Table, frozen=True):
     mel: Schedule = 0.0
+    stft: Schedule = 0.0
+    waveform: Schedule = 0.0
     adversarial: Schedule = 0.0
     features: Schedule = 0.0
     latent: Schedule = 0.0
     distillation: Schedule = 0.0
+    semantic: Schedule = 0.0
     codebook: Schedule = 0.0
     commitment: Schedule = 0.0
     ar: Schedule = 0.0
@@ -146,6 +157,7 @@ class Run(Table, frozen=True):
 class BaseRecipe(Table, frozen=True, kw_only=True):
     weights: Weights
     model: Model = Model()
+    mel: Mel = Mel()
     discriminators: Discriminators = Discriminators()
     teacher: Teacher = Teacher()
     optimizer: Optimizer = Optimizer()

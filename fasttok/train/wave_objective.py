@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fasttok.codecs import trained
+from fasttok.codecs import teachers, trained
 from fasttok.nn.mel import MelDistance
-from fasttok.nn.streaming import Chain
+from fasttok.nn.speech_models import SpeechModel
+from fasttok.nn.streaming import Chain, Concat
 from fasttok.train.discriminators import Discriminators
+from fasttok.train.inner_teacher import InnerTeacher
 from fasttok.train.objective import Objective, recipe_error
 from fasttok.train.recipe import BaseRecipe
+from fasttok.train.spectral_losses import WeightedMelDistance, stft_distance
 from fasttok.train.store import Batch, Features
 from fasttok.train.teacher import Teacher
 
@@ -31,23 +34,33 @@ class WaveObjective(Objective):
         **bottleneck: Any,
     ) -> None:
         """`terms` are the bottleneck's own losses, and `bottleneck` its part of the config."""
-        super().__init__(
-            recipe, {"mel", "distillation", *GAN_TERMS, *terms}, "training from scratch"
-        )
         model, used = recipe.model, recipe.weights.used()
         known = asdict(trained.backbone_settings(model.family, model.backbone, recipe_error))
-        for key in model.backbone.keys() - known.keys():
-            raise recipe_error(f"backbone.{key}", model.backbone[key], "that key is unknown")
+        _refuse_unknown(model.backbone, known, "backbone")
+        terms = {"mel", "stft", "waveform", "distillation", *GAN_TERMS, *terms}
+        if teachers.KEY not in known:
+            terms.discard("semantic")
+        super().__init__(recipe, terms, f"training {model.family} from scratch")
+        inner = None
+        if teachers.KEY in known:
+            if given := model.backbone.get(teachers.KEY):
+                raise recipe_error(f"backbone.{teachers.KEY}", given, "it comes from teacher.model")
+            inner = InnerTeacher(recipe.teacher, known[teachers.KEY])
+            known[teachers.KEY] = inner.settings
         self.config = trained.TrainedConfig(
             model.family, known, adapter=model.adapter, **bottleneck
         )
-        self.codec = trained.build(self.config, recipe_error, learning)
+        self.backbone = trained.backbone(self.config, recipe_error)
+        self.codec = trained.build_around(self.backbone, self.config, recipe_error, learning)
+        if inner:
+            inner.copy_into(self.codec)
 
         rate = self.codec.sample_rate
         self.features = Features(
             f"audio-{rate}", rate, rate, self.codec.frame_size, lambda wave: {"wave": wave.half()}
         )
-        self.mel = MelDistance(rate)
+        scales = recipe.mel.scales
+        self.mel = WeightedMelDistance(rate, scales) if scales else MelDistance(rate)
         if used & GAN_TERMS:
             self.discriminators = Discriminators(recipe.discriminators)
         if "distillation" in used:
@@ -60,7 +73,8 @@ class WaveObjective(Objective):
         latents = standardize(self.codec.encoder, wave[..., None])
         standardize(self.codec.decoder, self.start_bottleneck(latents))
         *_, last = (layer for layer in self.codec.decoder.modules() if isinstance(layer, CONVS))
-        last.weight *= wave.std().clamp(min=QUIETEST)
+        if last.out_channels == 1:  # a decoder to spectra starts at about the level of speech
+            last.weight *= wave.std().clamp(min=QUIETEST)
 
     @abstractmethod
     def start_bottleneck(self, x: Tensor) -> Tensor:
@@ -72,6 +86,10 @@ class WaveObjective(Objective):
         losses = {}
         if "mel" in wanted:
             losses["mel"] = self.mel(audio, wave)
+        if "stft" in wanted:
+            losses["stft"] = stft_distance(audio, wave)
+        if "waveform" in wanted:
+            losses["waveform"] = (audio - wave).abs().mean()
         if GAN_TERMS.intersection(wanted):
             gan = self.discriminators.losses(audio, wave)
             losses |= {name: gan[name] for name in gan if name in wanted or name not in GAN_TERMS}
@@ -83,14 +101,28 @@ class WaveObjective(Objective):
 
 
 def standardize(layer: nn.Module, x: Tensor) -> Tensor:
-    """Run `layer`, giving each conv outside a residual branch an output of unit variance."""
+    """Run `layer`, giving each product outside a residual branch an output of unit variance."""
     if type(layer) is Chain:
         for child in layer:
             x = standardize(child, x)
         return x
+    if isinstance(layer, Concat):
+        return torch.cat([standardize(branch, x) for branch in layer], dim=2)
+    if isinstance(layer, SpeechModel):
+        return layer(x)
+    if isinstance(layer, nn.Linear) and layer.bias is not None:
+        layer.bias.zero_()
     for conv in layer.modules():
         if isinstance(conv, CONVS) and conv.bias is not None:
             conv.bias.zero_()
-    if isinstance(layer, CONVS) and (spread := layer(x).std()) > QUIETEST:
+    if isinstance(layer, (*CONVS, nn.Linear)) and (spread := layer(x).std()) > QUIETEST:
         layer.weight /= spread
     return layer(x)
+
+
+def _refuse_unknown(given: dict[str, Any], known: dict[str, Any], table: str) -> None:
+    for key, value in given.items():
+        if key not in known:
+            raise recipe_error(f"{table}.{key}", value, "that key is unknown")
+        if isinstance(value, dict):
+            _refuse_unknown(value, known[key], f"{table}.{key}")
