@@ -4,6 +4,9 @@
 // A stream's output is cut into spans from its first row on; the last may be ragged. A span is one
 // tile or, in a dilated Winograd conv, `dilation` tiles whose rows interleave.
 
+// Up to this many weights stay in or near L2 from one task to the next.
+constexpr int kCachedWeights = 300000;
+
 class ConvKernel : public PackedKernel {
  public:
   ConvKernel(const Plan& plan, const Conv& op, ThreadPool& pool)
@@ -99,10 +102,25 @@ class ConvKernel : public PackedKernel {
                   window + window_values_);
       }
     }
+    Wanted wanted = wanted_by(pass, sections[0], task.count);
     for (int group = task.first_group; group < task.end_group; ++group) {
-      multiply_group(a, tiles, group, sums);
+      multiply_group(a, tiles, group, sums, &wanted);
       for (int i = 0; i < count; ++i) write_section(pass, sections[i], group, sums);
     }
+  }
+
+  // The task's residual and output, and the input of the task that most likely follows it.
+  Wanted wanted_by(const Pass& pass, const Section& section, int spans) const {
+    Wanted wanted;
+    if (int64_t{form_.products} * depth_ * width_ > kCachedWeights) return wanted;
+    const int64_t first = int64_t{section.run->first} * rows_ + section.first_row,
+                  rows = spans * span_rows_;
+    for (int buffer : {op_.residual, op_.output}) {
+      if (buffer != kNoBuffer)
+        wanted.add(pass.buffer(buffer) + first * op_.width, rows * op_.width);
+    }
+    wanted.add(pass.buffer(op_.input) + (first + rows) * step_, rows * step_);
+    return wanted;
   }
 
   int row_of(int tile) const { return tile / span_tiles_ * span_rows_ + tile % span_tiles_; }

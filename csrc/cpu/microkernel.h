@@ -80,7 +80,7 @@ constexpr auto tile_functions(std::integer_sequence<int, kShape...>) {
 }
 
 // Any number of rows times one panel of up to kPanel columns, a multiple of kLanes. Meanwhile it
-// fetches as many weights again from tile.ahead.
+// fetches from tile.ahead: as many weights again, unless the tile has an ahead_stride.
 FASTTOK_INLINE void multiply_panel(Tile tile, int rows, int columns) {
   static constexpr auto kFunctions =
       tile_functions(std::make_integer_sequence<int, kRows * kVectors>());
@@ -89,7 +89,7 @@ FASTTOK_INLINE void multiply_panel(Tile tile, int rows, int columns) {
   };
   // Tiles of nearly equal height, since fewer than 4 rows leave the multipliers waiting.
   const int tiles = (rows + kRows - 1) / kRows, height = rows / tiles, taller = rows % tiles;
-  tile.ahead_stride = (4 * columns - 1) / (kFetches * tiles) + 1;
+  if (!tile.ahead_stride) tile.ahead_stride = (4 * columns - 1) / (kFetches * tiles) + 1;
   multiply(height + 1, taller);
   multiply(height, tiles - taller);
 }

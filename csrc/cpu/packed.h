@@ -11,6 +11,25 @@ constexpr int kBlockTiles = 60, kGroup = 64;
 // Up to this many tiles, reading the weights takes longer than using them.
 constexpr int kLiveTiles = 2;
 
+// Rows that a task will soon touch. Where the weights stay in cache, the inner loop fetches these.
+class Wanted {
+ public:
+  void add(const float* values, int64_t count) { parts_[count_++] = {values, values + count}; }
+
+  // Points the fetches of a panel of `rows` rows at the next values, if any are left.
+  void serve(Tile& tile, int rows) {
+    if (next_ == count_) return;
+    auto& [from, end] = parts_[next_];
+    tile.ahead = from, tile.ahead_stride = 16;
+    from += ceil_div(rows, kRows) * (tile.depth / 4 * kFetches * 16);
+    next_ += from >= end;
+  }
+
+ private:
+  std::pair<const float*, const float*> parts_[3];
+  int count_ = 0, next_ = 0;
+};
+
 class PackedKernel : public Kernel {
  protected:
   PackedKernel(const Product& op, const CompiledForm& form, ThreadPool& pool)
@@ -93,7 +112,8 @@ class PackedKernel : public Kernel {
   }
 
   // Leaves sums as [product, tile, group_columns(group)], with products kSumsStride apart.
-  void multiply_group(const Operands a, int tiles, int group, float* sums) const {
+  void multiply_group(const Operands a, int tiles, int group, float* sums,
+                      Wanted* wanted = nullptr) const {
     const int columns = group_columns(group);
     const bool live = tiles <= kLiveTiles && columns % kPanel == 0;
     for (int j = 0; j < (live ? 1 : form_.products); ++j) {
@@ -111,9 +131,9 @@ class PackedKernel : public Kernel {
                              int64_t{depth_} * columns);
             }
           } else {
-            multiply_panel(
-                {rows, a.tile_stride, b, c, columns, depth, k0 > 0, b + depth * panel, 0}, tiles,
-                panel);
+            Tile tile{rows, a.tile_stride, b, c, columns, depth, k0 > 0, b + depth * panel, 0};
+            if (wanted) wanted->serve(tile, tiles);
+            multiply_panel(tile, tiles, panel);
           }
         }
       }

@@ -102,15 +102,6 @@ def assert_close(result, expected):
     assert (result - expected).abs().max() < 3e-5 * expected.abs().max()
 
 
-@pytest.fixture
-def use_threads(monkeypatch):
-    """Sets the number of threads, even above the machine's cores."""
-    monkeypatch.setattr(native, "cpu_allowance", lambda: 64)
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_every_instruction_set_gives_pytorchs_values(name, monkeypatch):
     direction, clips, expected = case_of(*CASES[name])

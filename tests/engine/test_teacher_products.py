@@ -1,0 +1,75 @@
+"""What speeds up the layers that stay in PyTorch, against those layers as they are."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+from transformers import HubertConfig, HubertModel, Wav2Vec2BertConfig
+from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import Wav2Vec2BertSelfAttention
+
+from fasttok.engine import native, products
+from fasttok.engine.products import AssistedStage, PackedWeights
+from fasttok.nn.conv import CentredConv
+from fasttok.nn.relative_attention import RelativeAttention
+from fasttok.nn.speech_models import LayerMean
+from fasttok.nn.streaming import Chain
+
+
+def hubert():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "conv_dim": [32] * 7}
+    config = HubertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    return LayerMean(HubertModel(config))
+
+
+def centred():
+    convs = CentredConv(32, 32, 7), CentredConv(32, 64, 10, 5), CentredConv(64, 32, 3, dilation=2)
+    return Chain(nn.Linear(1, 32), *convs, nn.Linear(32, 512), nn.Linear(512, 515, bias=False))
+
+
+class Reshaping(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x.view(1, 32, -1)).view(1, -1, 1)
+
+
+@pytest.fixture(autouse=True)
+def small_weights_count(monkeypatch):
+    monkeypatch.setattr(products, "FEWEST_WEIGHTS", 1000)
+
+
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@pytest.mark.parametrize(
+    ("make", "on_engine"), [(hubert, 13), (centred, 4), (lambda: Reshaping(32, 32, 3), 0)]
+)
+def test_products_on_the_engine_give_pytorchs_values(
+    make, on_engine, isa, monkeypatch, use_threads
+):
+    monkeypatch.setenv("FASTTOK_ISA", isa)
+    torch.manual_seed(0)
+    layers = make()
+    pieces = [torch.randn(1, 320 * frames, 1) for frames in (1, 2, 7, 4)]
+    stage = AssistedStage(layers, PackedWeights(layers))
+    use_threads(1)
+    together = stage(pieces)
+    assert len(stage.weights) == on_engine
+
+    reference = deepcopy(layers).double()
+    use_threads(3)
+    for x, y in zip(pieces, together, strict=True):
+        assert torch.equal(stage([x])[0], y)
+        expected = reference(x.double())
+        assert (y - expected).abs().max() < 3e-5 * expected.abs().max()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 9, 70, 600])
+@pytest.mark.parametrize(("back", "ahead"), [(64, 8), (1, 3), (0, 0)])
+@torch.no_grad()
+def test_relative_attention_equals_transformers(rows, back, ahead):
+    torch.manual_seed(0)
+    reach = {"left_max_position_embeddings": back, "right_max_position_embeddings": ahead}
+    config = Wav2Vec2BertConfig(hidden_size=24, num_attention_heads=3, **reach)
+    config._attn_implementation = "eager"
+    original, x = Wav2Vec2BertSelfAttention(config).eval(), torch.randn(2, rows, 24)
+    ours = RelativeAttention(original)
+    assert list(ours.state_dict()) == list(original.state_dict())
+    torch.testing.assert_close(ours(x)[0], original(x)[0], atol=2e-6, rtol=0)
