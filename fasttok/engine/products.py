@@ -32,9 +32,9 @@ class PackedWeights:
         known = [
             x for m in modules if isinstance(m, SpeechModel | CentredConv) for x in m.modules()
         ]
-        owners = [m for m in modules if isinstance(m, nn.Linear)]
+        owners: list[nn.Linear | nn.Conv1d] = [m for m in modules if isinstance(m, nn.Linear)]
         owners += [m for m in known if isinstance(m, nn.Conv1d)]
-        self._biases = {
+        self._biases: dict[Tensor, Tensor | None] = {
             weight: owner.bias
             for owner in owners
             for weight in owner.parameters(recurse=False)
@@ -103,7 +103,7 @@ class _OnEngine(TorchFunctionMode):
         if not self._weights.can_run(x, weight, bias) or x.shape[:-1] != (1, weight.shape[1]):
             return None
         given = [value[0] if isinstance(value, tuple | list) else value for value in rest]
-        stride, padding, dilation, groups = *given, *(1, 0, 1, 1)[len(given) :]
+        stride, padding, dilation, groups = given + [1, 0, 1, 1][len(given) :]
         if (dilation, groups) != (1, 1) or isinstance(padding, str):
             return None
         rows = (x.shape[2] + 2 * padding - weight.shape[2]) // stride + 1

@@ -1,6 +1,7 @@
 """The CPU engine's operations on whole pieces, against PyTorch in float64."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -208,3 +209,16 @@ def test_a_gpu_gets_the_torch_back_end():
     for backend, precision in (("native", "exact"), (None, "fast")):
         with pytest.raises(FasttokError, match="causal codecs only"):
             backends.choose(backend, gpu, precision, causal=False)
+
+
+def test_a_layer_may_run_a_runner_of_its_own(use_threads):
+    direction, (clip,), expected = case_of(*CASES["7 taps"], frames=(5,))
+    inner = runner_of(direction, "torch")
+
+    class Wrapper(Chain):
+        def forward(self, x, state=None):
+            return inner.run_clips([x[0]])[0][None]
+
+    use_threads(1)
+    outer = replace(direction, layers=Chain(Wrapper(direction.layers)))
+    assert_close(run(outer, [clip]), expected)
