@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import typer
 
-from fasttok.cli import corpus, drift, info, report, train
+from fasttok.cli import corpus, drift, export, info, report, train
 from fasttok.cli.common import say
 from fasttok.errors import FasttokError
 
@@ -27,6 +27,7 @@ for command in (
     corpus.tokenize,
     corpus.decode,
     corpus.verify,
+    export.export,
     train.train,
     report.report,
     drift.drift,

@@ -1,0 +1,1 @@
+"""From token shards to a speech language model: layouts, tasks, export and `SpeechLM`."""
