@@ -139,7 +139,7 @@ def _shuffled_segments(clips: Sequence[Tensor], length: int, seed: int) -> Tenso
 
 def _set_aside(clips: list[Tensor], count: int, length: int) -> tuple[list[Tensor], Tensor]:
     """The clips less their last `count` segments, and those segments."""
-    clips, aside = list(clips), []
+    clips, aside = list(clips), list[Tensor]()
     while len(aside) < count:
         last = clips[-1]
         aside.append(last[-length:])

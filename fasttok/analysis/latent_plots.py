@@ -64,14 +64,15 @@ def draw_speakers(axes: Axes, utterances: SpeakerMap, names: Sequence[str]) -> N
     axes.spines[:].set(visible=True, color="#cccccc")
     if not utterances.points:
         return
-    points, speakers = np.array(utterances.points), np.array(utterances.speakers, object)
+    (x, y), speakers = np.array(utterances.points).T, np.array(utterances.speakers, object)
     if utterances.silhouette is None:
-        axes.scatter(*points.T, 12, UNNAMED_COLOR, linewidths=0)
+        axes.scatter(x, y, s=12, color=UNNAMED_COLOR, linewidths=0)
         return
     for index, name in enumerate(names):
         shade, hue = divmod(index % 20, 10)  # a hue's two shades differ in their markers too
         color, marker = colormaps["tab20"](2 * hue + shade), "o^sD"[index // 10 % 4]
-        axes.scatter(*points[speakers == name].T, 14, [color], marker=marker, linewidths=0)
+        own = speakers == name
+        axes.scatter(x[own], y[own], s=14, color=color, marker=marker, linewidths=0)
 
 
 def draw_variance(axes: Axes, variance: Variance | None, of: str, color: str) -> None:

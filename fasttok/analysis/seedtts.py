@@ -2,6 +2,7 @@
 
 import os
 import string
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,7 @@ def read_list(path: storage.PathLike, generated: storage.PathLike) -> list[Utter
         prompt = prompt and str(Path(location).parent / prompt)
         utterances[name] = Utterance(name, _audio_of(folder, name), prompt, text)
     if not utterances:
-        raise FasttokError(f"{path} has no line of the form {LAYOUTS[4]}")
+        raise FasttokError(f"{path} has no line of the form {LAYOUTS[4]}, with | or tabs between")
     return list(utterances.values())
 
 
@@ -75,7 +76,7 @@ def error_rate(text: str, heard: str, language: str) -> float:
 
 
 def _units(text: str, language: str) -> list[str]:
-    text = text.translate(_UNSCORED)
+    text = unicodedata.normalize("NFC", text).translate(_UNSCORED)
     return list("".join(text.split())) if language in BY_CHARACTER else text.lower().split()
 
 

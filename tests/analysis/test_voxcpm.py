@@ -1,6 +1,7 @@
 """The adapter inside the `voxcpm` package's own models and packer, at a tiny size."""
 
 import copy
+import re
 import runpy
 import sys
 from importlib import import_module
@@ -11,13 +12,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from oracle import babble, snr
+from oracle import babble
 
 import fasttok
 from fasttok import FasttokError
 from fasttok.codecs.voxcpm import VoxCPMAutoencoder
 
-PROMPT = str(Path(__file__).parents[2] / "samples" / "second.wav")
+ROOT = Path(__file__).parents[2]
+PROMPT = str(ROOT / "samples" / "second.wav")
 HOP, PATCH, STEPS = 960, 2, 4
 SMALL = {"hidden_dim": 16, "ffn_dim": 16, "num_heads": 2, "num_layers": 1, "kv_channels": 8}
 CONFIG = {
@@ -115,7 +117,7 @@ def test_generation_is_the_codecs_audio_whole_and_streamed(model, codec):
     # VoxCPM 1 decodes each patch afresh after the two before it, so only three patches are whole.
     same = (STEPS if "2" in type(model).__name__ else 3) * PATCH * HOP
     assert streamed.shape == audio.shape
-    assert snr(audio[:, :same], streamed[:, :same]) > 100
+    assert torch.equal(audio[:, :same], streamed[:, :same])
 
 
 def test_a_prompt_reaches_the_model_as_the_codecs_latents(model, codec):
@@ -169,3 +171,10 @@ def test_what_cannot_work_is_refused(codec, tiny_model):
         vae.encode(torch.zeros(1, 2, HOP), 24_000)
     with vae.streaming_decode() as decoder, pytest.raises(FasttokError, match="multiple of 2"):
         decoder.decode_chunk(torch.ones(1, 8, 3))
+
+
+def test_the_example_of_the_docs_runs(package, sphere_model):
+    config = import_module("voxcpm.model.voxcpm2").VoxCPMConfig.model_validate(CONFIG)
+    names = {"config": config, "tokenizer": TOKENIZER, "codec_folder": sphere_model}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/voxcpm.md").read_text(), re.S)[0], names)
+    assert names["audio"].any()
