@@ -9,7 +9,7 @@ import pyarrow as pa
 from fasttok.corpus.output.tables import from_numpy, to_numpy
 from fasttok.corpus.reader import Corpus
 from fasttok.errors import FasttokError
-from fasttok.lm.layout import Ids, repeat
+from fasttok.lm.layout import Ids
 from fasttok.lm.vocabulary import Vocabulary
 
 
@@ -18,8 +18,8 @@ class Clips:
     """Those that have any audio."""
 
     fields: pa.Table
-    codes: Ids  # [codebooks, columns]
-    edges: list[int]  # the column at which each clip starts, and the end
+    codes: Ids  # each clip's [codebooks, columns], raveled, one after another
+    edges: list[int]  # where each clip's start, and the end
 
 
 def read_clips(corpus: Corpus, vocabulary: Vocabulary, fields: list[str]) -> Iterator[Clips]:
@@ -29,13 +29,8 @@ def read_clips(corpus: Corpus, vocabulary: Vocabulary, fields: list[str]) -> Ite
             table = table.take(from_numpy(np.array(rows, np.int64)))
         try:
             clips = _checked(table, vocabulary)
-        except FasttokError:
-            for row in range(len(table)):
-                try:
-                    _checked(table.slice(row, 1), vocabulary)
-                except FasttokError as error:
-                    raise FasttokError(f"{corpus.path}: {table['id'][row]}: {error}") from error
-            raise
+        except FasttokError as error:
+            raise FasttokError(f"{corpus.path}: {error}") from error
         if len(clips.fields):
             yield clips
 
@@ -52,19 +47,24 @@ def require_transcripts(corpus: Corpus) -> None:
 
 
 def _checked(table: pa.Table, vocabulary: Vocabulary) -> Clips:
-    column, books = table["codes"].combine_chunks(), len(vocabulary.sizes)
-    if column.null_count or (np.diff(to_numpy(column.offsets)) != books).any():
-        raise FasttokError(f"it does not have {books} codebooks")
-    first = to_numpy(column.offsets)[:-1].astype(np.int64)
-    lists = [column.values.take(from_numpy(first + book)) for book in range(books)]
-    lengths = np.array([np.diff(to_numpy(x.offsets)) for x in lists]).reshape(books, -1)
-    columns = lengths * np.array(vocabulary.repeats)[:, None]
-    if (columns != columns[0]).any():
-        raise FasttokError(f"its codebooks have lengths {lengths[:, 0].tolist()}; it is damaged")
-    codes = vocabulary.checked_codes(
-        repeat([to_numpy(x.values) for x in lists], vocabulary.repeats)
-    )
-    fields, kept = table.drop_columns("codes"), np.flatnonzero(columns[0])
+    def refuse(is_bad: Ids, problem: str) -> None:
+        if is_bad.any():
+            raise FasttokError(f"{table['id'][int(is_bad.argmax())]} is damaged: {problem}")
+
+    column, books = table["codes"], len(vocabulary.sizes)
+    column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    refuse(np.diff(to_numpy(column.offsets)) != books, f"it does not have {books} codebooks")
+    starts, codes = to_numpy(column.values.offsets), to_numpy(column.values.values)
+    lengths = np.diff(starts).reshape(-1, books)
+    columns = lengths * np.array(vocabulary.repeats)
+    refuse((columns != columns[:, :1]).any(1), "its codebooks' lengths do not fit their rates")
+    fields, kept = table.drop_columns("codes"), np.flatnonzero(columns[:, 0])
     if len(kept) < len(table):
-        fields = fields.take(from_numpy(kept))
-    return Clips(fields, codes, [0, *columns[0, kept].cumsum().tolist()])
+        table = fields = fields.take(from_numpy(kept))
+    unsigned = codes.view(np.uint32)
+    if unsigned.max(initial=0) >= min(vocabulary.sizes):
+        highest = np.maximum.reduceat(unsigned, starts[:-1].reshape(-1, books)[kept].ravel())
+        refuse((highest.reshape(-1, books) >= vocabulary.sizes).any(1), "a code is out of range")
+    if vocabulary.frame_columns > 1:
+        codes = codes.repeat(np.tile(vocabulary.repeats, len(lengths)).repeat(lengths.ravel()))
+    return Clips(fields, codes, [0, *(books * columns[kept, 0]).cumsum().tolist()])

@@ -4,9 +4,9 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from random import Random
 
@@ -84,10 +84,17 @@ def export_tokens(
             )
             if tasks.needs_text:
                 progress("Tokenizing transcripts and ordering clips")
-                store = Store.build(draft, corpora, vocabulary, cutting)
-                files.callback(store.close)
-            passages = store if tasks.needs_text else _each_clip(corpora, vocabulary)
-            _write(passages, tasks, writer, result, progress)
+                store = files.enter_context(
+                    closing(Store.build(draft, corpora, vocabulary, cutting))
+                )
+                documents = _drawn(store, tasks, seed)
+            else:  # which needs no order, so one pass does
+                documents = _whole_clips(corpora, vocabulary)
+                if length is not None:
+                    clips = ([(x.clips[0], None, x.blocks[0])] for x in documents)
+                    documents = _drawn(clips, tasks, seed)
+            _write(documents, vocabulary, writer, result, progress)
+        result.left_out = tasks.left_out
         description = json.dumps(vocabulary.to_dict() | {"export": asdict(result)}, indent=2)
         (written / ("x.json" if format == "megatron" else FILE)).write_text(description + "\n")
         sync(written)
@@ -96,53 +103,49 @@ def export_tokens(
 
 
 def _write(
-    passages: Iterable[Sequence[Piece]],
-    tasks: Tasks,
+    documents: Iterable[Document],
+    vocabulary: Vocabulary,
     writer: MegatronWriter | TarWriter,
     result: Export,
     progress: Callable[[str], None],
 ) -> None:
     counts, to_json = Counter[str](), msgspec.json.Encoder().encode
-    for batch in _batches(passages, tasks, Random(result.seed)):
-        ids, mask, ends = encode(batch, tasks.vocabulary)
-        notes = [to_json({"task": document.task, "clips": document.clips}) for document in batch]
-        writer.add(
-            np.ascontiguousarray(ids.T, result.dtype), np.ascontiguousarray(mask.T), ends, notes
-        )
-        counts.update(document.task for document in batch)
+    for batch in _batches(documents):
+        ids, mask, ends = encode(batch, vocabulary)
+        by_step = np.ascontiguousarray(ids.T, result.dtype), np.ascontiguousarray(mask.T)
+        writer.add(*by_step, ends, [to_json({"task": x.task, "clips": x.clips}) for x in batch])
+        counts.update([document.task for document in batch])
         result.tokens += ids.size
         progress(f"Wrote {result.tokens:,} tokens")
     if not counts:
-        raise FasttokError(
-            f"no clip fits a task of the mix {tasks.mix}; there is nothing to export"
-        )
+        raise FasttokError(f"no clip fits a task of the mix {result.mix}; nothing was written")
     writer.finish()
-    result.documents, result.left_out = dict(counts), tasks.left_out
+    result.documents = dict(counts)
 
 
-def _batches(
-    passages: Iterable[Sequence[Piece]], tasks: Tasks, dice: Random
-) -> Iterator[list[Document]]:
+def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch, size = [], 0
-    for passage in passages:
-        for document in tasks.documents(passage, dice):
-            batch.append(document)
-            for block in document.blocks:
-                size += block.size
-            if size >= BATCH_TOKENS:
-                yield batch
-                batch, size = [], 0
+    for document in documents:
+        batch.append(document)
+        for block in document.blocks:
+            size += block.size
+        if size >= BATCH_TOKENS:
+            yield batch
+            batch, size = [], 0
     if batch:
         yield batch
 
 
-def _each_clip(corpora: Sequence[Corpus], vocabulary: Vocabulary) -> Iterator[list[Piece]]:
-    for corpus in corpora:
-        for clips in read_clips(corpus, vocabulary, []):
-            for id, (a, b) in zip(
-                clips.fields["id"].to_pylist(), pairwise(clips.edges), strict=True
-            ):
-                yield [Piece(id, None, clips.codes[:, a:b])]
+def _drawn(passages: Iterable[Sequence[Piece]], tasks: Tasks, seed: int) -> Iterator[Document]:
+    dice = Random(seed)
+    return chain.from_iterable(tasks.documents(passage, dice) for passage in passages)
+
+
+def _whole_clips(corpora: Sequence[Corpus], vocabulary: Vocabulary) -> Iterator[Document]:
+    books = len(vocabulary.sizes)
+    for clips in chain.from_iterable(read_clips(corpus, vocabulary, []) for corpus in corpora):
+        for id, (a, b) in zip(clips.fields["id"].to_pylist(), pairwise(clips.edges), strict=True):
+            yield Document("audio", (clips.codes[a:b].reshape(books, -1),), 0, (id,))
 
 
 def _target(out: storage.PathLike, format: str) -> Path:

@@ -1,6 +1,7 @@
 """Finds consecutive utterances, wherever they lie in the shards, by a sort on disk."""
 
 import re
+import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,28 +15,31 @@ from fasttok.corpus.output.index import keys_of
 from fasttok.corpus.output.tables import to_numpy
 from fasttok.corpus.work import AUDIO_EXTENSIONS
 
-FIELDS = ["recording", "offset", "channel", "speaker"]
+FIELDS = ["offset", "recording", "channel", "speaker"]
 MAX_CLIPS = 32  # in a passage
 MAX_GAP = 10.0  # seconds between two segments
 BUCKET_ROWS = 1 << 15
 MAX_BUCKET_BITS = 10
 # `series` hashes the recording's name without its last number, and that number // MAX_CLIPS.
 KEYS = [("series", "u8"), ("number", "i8"), ("offset", "f8"), ("end", "f8"), ("speaker", "u4")]
-_NUMBERED = re.compile(r"(.*[^0-9]|)([0-9]{1,18})([^0-9/]*)", re.DOTALL)
+MAX_DIGITS = 18
+_NUMBERED = re.compile(rf"(.*[^0-9]|)([0-9]{{1,{MAX_DIGITS}}})([^0-9/]*)", re.DOTALL)
+_EXTENSIONS = {extension.lstrip(".") for extension in AUDIO_EXTENSIONS}
 
 Table = NDArray[Any]
 
 
 def set_keys(rows: Table, fields: pa.Table, seconds: NDArray[Any], corpus: int) -> None:
-    names, numbers, speakers = dict[Any, int](), [], fields["speaker"].to_pylist()
-    series = []
-    for name, channel in zip(
-        *(fields[x].to_pylist() for x in ("recording", "channel")), strict=True
-    ):
-        if name.lower().endswith(AUDIO_EXTENSIONS):
-            name = name[: name.rindex(".")]
-        match = _NUMBERED.fullmatch(name)
-        before, digits, after = match.groups() if match else (name, 0, None)
+    recordings, channels, speakers = (fields[x].to_pylist() for x in FIELDS[1:])
+    names, series, numbers = dict[Any, int](), [], []
+    for name, channel in zip(recordings, channels, strict=True):
+        stem, _, extension = name.rpartition(".")
+        if extension.lower() not in _EXTENSIONS:
+            stem = name
+        before, after = stem.rstrip(string.digits), ""
+        if not 0 < len(digits := stem[len(before) :]) <= MAX_DIGITS:  # the regex is slower
+            match = _NUMBERED.fullmatch(stem)
+            before, digits, after = match.groups() if match else (stem, "0", "/")
         numbers.append(number := int(digits))
         series.append(names.setdefault((before, after, channel, number // MAX_CLIPS), len(names)))
     rows["series"] = keys_of([f"{corpus} {name}" for name in names]).view("u8")[series]

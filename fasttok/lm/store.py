@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -33,12 +33,8 @@ FILES = ("clips", "places", "passages")
 READ_PASSAGES = 256
 
 
-class Piece(NamedTuple):
-    """A clip, or its part between two cuts."""
-
-    clip: str
-    text: Ids | None
-    codes: Ids | None
+# A clip, or its part between two cuts: the clip's id, text ids and codes. A plain tuple, for speed.
+Piece = tuple[str, Ids | None, Ids | None]
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ class Store:
                         rows = _append(file, clips, vocabulary, cutting)
                     except FasttokError as error:
                         raise FasttokError(f"{corpus.path}: {error}") from error
-                    seconds = np.diff(clips.edges) / vocabulary.rate
+                    seconds = np.diff(clips.edges) / len(vocabulary.sizes) / vocabulary.rate
                     passages.set_keys(rows, clips.fields, seconds, number)
                     sorter.add(rows)
         with (folder / "places").open("wb") as places, (folder / "passages").open("wb") as starts:
@@ -154,9 +150,9 @@ class Store:
         shape = self._books, codes // size // self._books
         audio = np.ndarray(shape, self._code_type, data, cuts + text)
         if ids is None or not cuts:
-            return [Piece(clip, ids, audio)]
+            return [(clip, ids, audio)]
         edges = [[0, 0], *np.ndarray((cuts // 8, 2), np.int32, data).tolist(), [None, None]]
-        return [Piece(clip, ids[i:j], audio[:, a:b]) for (a, i), (b, j) in pairwise(edges)]
+        return [(clip, ids[i:j], audio[:, a:b]) for (a, i), (b, j) in pairwise(edges)]
 
 
 def _code_type(vocabulary: Vocabulary) -> np.dtype[Any]:
@@ -167,7 +163,7 @@ def _append(
     file: BinaryIO, clips: Clips, vocabulary: Vocabulary, cutting: Cutting
 ) -> passages.Table:
     """Write the clips, and give their rows with the places filled in."""
-    codes, parts = clips.codes.astype(_code_type(vocabulary)), list[bytes]()
+    codes, parts = clips.codes.astype(_code_type(vocabulary)).data, list[Any]()
     columns = (clips.fields[name].to_pylist() for name in ("id", "text", "extra", "offset"))
     for id, text, extra, offset, (a, b) in zip(*columns, pairwise(clips.edges), strict=True):
         if not text or not vocabulary.text:
@@ -176,13 +172,15 @@ def _append(
             cuts, ids = b"", vocabulary.text.encode_bytes(text)
         else:
             origin = offset if cutting.word_times == "recording" else 0.0
+            length = (b - a) // len(vocabulary.sizes)
             try:
-                words = word_times.timed_words(extra, origin, (b - a) / vocabulary.rate)
+                words = word_times.timed_words(extra, origin, length / vocabulary.rate)
             except FasttokError as error:
                 raise FasttokError(f"{id}: {error}") from error
-            cuts, ids = _cut(text, words, b - a, vocabulary, vocabulary.text, cutting)
-        parts += cuts, ids, codes[:, a:b].tobytes(), id.encode()
+            cuts, ids = _cut(text, words, length, vocabulary, vocabulary.text, cutting)
+        parts += cuts, ids, codes[a:b], id.encode()
     rows, sizes = np.zeros(len(clips.fields), ROW), np.array([*map(len, parts)]).reshape(-1, 4)
+    sizes[:, 2] *= codes.itemsize
     rows["cuts"], rows["text"], rows["codes"], rows["id"] = sizes.T
     rows["at"] = file.tell() + sizes.sum(1).cumsum() - sizes.sum(1)
     file.write(b"".join(parts))

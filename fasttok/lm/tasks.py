@@ -77,25 +77,25 @@ class Tasks:
         return self._pair(task, pending) if task in PROMPTED else self._blocks(task, pending)
 
     def _take_another(self, drawn: str, pending: _Pending) -> Document | None:
-        piece = pending[-1][0]
+        clip, text, codes = pending[-1][0]
         for task in sorted(self.mix, key=self.mix.__getitem__, reverse=True):
             if document := self._take(task, pending):
                 break
         else:
             pending.pop()
             self.left_out += 1
-        is_whole = piece.text is not None and piece.codes is not None
+        is_whole = text is not None and codes is not None
         if (is_whole or not document) and not self._has_warned:
             cause = f"needs over {self.length} steps" if is_whole else "has no transcript"
             fate = f"serve for {document.task} instead" if document else "are left out"
-            message = f"{piece.clip} {cause} for {drawn}; it and clips like it {fate}"
+            message = f"{clip} {cause} for {drawn}; it and clips like it {fate}"
             warnings.warn(message, UnusedClipWarning, stacklevel=1)
             self._has_warned = True
         return document
 
     def _pair(self, task: str, pending: _Pending) -> Document | None:
         """As much of the next clip as fits. Text and audio are parted only where word times say."""
-        clip, texts, audio = pending[-1][0].clip, [], []
+        clip, texts, audio = pending[-1][0][0], [], []
         room = self.length - 3 - self._audio_overhead  # <asr> or <tts>, <text> and <end>
         while pending:
             id, text, codes = pending[-1][0]
@@ -145,10 +145,10 @@ class Tasks:
         """What fills a document, and the rest, which no longer matches the clip's other form."""
         if block.ndim == 1:
             cut = int(self.length) - 2
-            return block[:cut], Piece(clip, block[cut:], None)
+            return block[:cut], (clip, block[cut:], None)
         frames = (int(self.length) - 1 - self._audio_overhead) // self._frame_steps
         cut = frames * self.vocabulary.frame_columns
-        return block[:, :cut], Piece(clip, None, block[:, cut:])
+        return block[:, :cut], (clip, None, block[:, cut:])
 
 
 def _joined(parts: list[Ids]) -> Ids:

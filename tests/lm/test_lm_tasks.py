@@ -47,6 +47,7 @@ def test_consecutive_utterances_are_found_in_any_order(tmp_path, monkeypatch):
         [{"id": f"a/ch-{n}.mp3", "speaker": "a"} for n in (8, 9, 10)],
         [{"id": "a/ch-12.mp3", "speaker": "a"}],  # one is missing
         [{"id": "a/ch-13.mp3", "speaker": "b"}],
+        [{"id": f"take {n} (clean).WAV"} for n in (1, 2)],
         [{"id": "b1/x.wav"}],
         [{"id": "b2/x.wav"}],
         [{"id": id, "recording": "talk", "offset": at} for id, at in [("z", 0.0), ("y", 3.0)]],
@@ -57,7 +58,7 @@ def test_consecutive_utterances_are_found_in_any_order(tmp_path, monkeypatch):
     ]
     clips = [random_clip(rng, books=ONE, frames=10, **x) for group in expected for x in group]
     store, _ = store_of(tmp_path, [clips[i] for i in rng.permutation(len(clips))], ONE)
-    found = [[piece.clip for piece in passage] for passage in store]
+    found = [[clip for clip, _, _ in passage] for passage in store]
     assert sorted(found) == sorted([x["id"] for x in group] for group in expected)
 
 
@@ -94,7 +95,7 @@ def test_a_long_clip_is_split_and_never_cut_short(tmp_path, tokenizer, layout):
             documents = list(tasks.documents([piece], Random(seed)))
         assert max(most_steps(x, vocabulary) for x in documents) <= 40
         whole = np.concatenate([block for x in documents for block in x.blocks], axis=-1)
-        np.testing.assert_array_equal(whole, piece.codes if whole.ndim == 2 else piece.text)
+        np.testing.assert_array_equal(whole, piece[whole.ndim])
         seen.add(whole.ndim)
     assert seen == {1, 2}
     with pytest.warns(UnusedClipWarning), pytest.raises(FasttokError, match="fits a task in 40"):
@@ -131,12 +132,12 @@ def test_word_times_cut_text_and_audio_at_one_word(tmp_path, tokenizer, extra, o
     )
     (pieces,) = store
     # "42" is not how it was aligned, so no cut touches it.
-    assert [vocabulary.text.decode(x.text) for x in pieces] == [
+    assert [vocabulary.text.decode(text) for _, text, _ in pieces] == [
         "The cat sat.",
         '"It was 42, and',
         'very old!"',
     ]
-    assert [int(x.codes[0, 0]) for x in pieces] == [0, 30, 80]
+    assert [int(codes[0, 0]) for _, _, codes in pieces] == [0, 30, 80]
     (document,) = Tasks(vocabulary, {"asr": 1}, None).documents(pieces, Random(0))
     assert document.blocks[0].tolist() == [list(range(100))]
     assert document.blocks[1].tolist() == vocabulary.text.encode(SENTENCE).tolist()
@@ -149,7 +150,7 @@ def test_word_times_in_a_script_without_spaces(tmp_path, tokenizer):
     words = {"words": [["今天", 0.0], ["天气", 2.0], ["很好", 4.0]]}
     clips = timed_clip(words, "今天天气。很好")
     store, vocabulary = store_of(tmp_path, clips, ONE, tokenizer, block_seconds=4)
-    assert [vocabulary.text.decode(x.text) for x in next(iter(store))] == ["今天天气。", "很好"]
+    assert [vocabulary.text.decode(x[1]) for x in next(iter(store))] == ["今天天气。", "很好"]
 
 
 @pytest.mark.parametrize(
