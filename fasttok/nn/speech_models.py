@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils import parametrize
 
+from fasttok.nn.relative_attention import RelativeAttention
+
 RATE, HOP, WINDOW = 16_000, 320, 400  # what all of these models were trained with
 BANDS, FFT_SIZE, PREEMPHASIS = 80, 512, 0.97  # Kaldi's filter bank
 
@@ -42,6 +44,11 @@ class LayerMean(SpeechModel):
 
 class FilterBankModel(SpeechModel):
     """w2v-BERT: the last hidden state, from pairs of filter bank frames."""
+
+    def __init__(self, model: Any) -> None:
+        for layer in model.encoder.layers:
+            layer.self_attn = RelativeAttention(layer.self_attn)
+        super().__init__(model)
 
     def features(self, wave: Tensor) -> Tensor:
         bands = log_filter_bank(wave)

@@ -1,4 +1,4 @@
-"""The speech model inside a codec such as XCodec: where it comes from, and the loss that it sets."""
+"""The speech model inside a codec such as XCodec: where it comes from, and the loss it sets."""
 
 from typing import Any
 
