@@ -1,5 +1,6 @@
 """The autoregressive regulariser of ARDDS (arXiv 2609.04237)."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -28,6 +29,8 @@ class ARRegularizer(nn.Module):
         streams: how many of the first codebooks it watches.
         model: "transformer" or "gru", of `layers` layers, `dim` wide.
         heads, context: the Transformer's attention heads, and the tokens that a layer sees.
+        soft_targets: the gradient also reaches the soft assignment of the token that is predicted,
+            and moves it toward the codes that the model expects. The loss's value is the same.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class ARRegularizer(nn.Module):
         layers: int = 4,
         heads: int = 8,
         context: int = 1024,
+        soft_targets: bool = False,
     ) -> None:
         super().__init__()
         require_counts(streams=streams, dim=dim, layers=layers, heads=heads, context=context)
@@ -47,6 +51,8 @@ class ARRegularizer(nn.Module):
             rows, windows = quantizer.codebook_sizes, quantizer.windows
             parts = [[size] for size in rows]
         elif isinstance(quantizer, FSQ):
+            if soft_targets:
+                raise FasttokError("soft_targets needs a SoftRVQ; leave it off for an FSQ")
             count = quantizer.num_codebooks
             rows, windows = (sum(quantizer.levels),) * count, (1,) * count
             parts = [_index_parts(quantizer.levels)] * count
@@ -64,7 +70,7 @@ class ARRegularizer(nn.Module):
             raise FasttokError(f"dim ({dim}) must be a multiple of twice the heads ({heads})")
         else:
             self.model = transformer(dim, layers, heads, 4 * dim, context, layer_scale=1.0)
-        self.parts = parts[:streams]
+        self.parts, self.soft_targets = parts[:streams], soft_targets
         # Streams of one rate share a sequence. Mixing rates would show the model its own target.
         self.groups = [
             [stream for stream in range(streams) if windows[stream] == window]
@@ -89,12 +95,8 @@ class ARRegularizer(nn.Module):
             )
         losses, counts = [], []
         for group in self.groups:
-            inputs = [
-                assignments[s]
-                .embed(self.tables[s])
-                .where(assignments[s].indices[..., None] >= 0, 0)
-                for s in group
-            ]
+            weights = {s: assignments[s].weights() for s in group if self.soft_targets}
+            inputs = [self._input(s, assignments[s], weights.get(s)) for s in group]
             # The last frame predicts nothing, but keeps a one-frame sequence from being empty.
             hidden = self.model(torch.stack(inputs).sum(0))
             hidden = self.norm((hidden[0] if isinstance(hidden, tuple) else hidden)[:, :-1])
@@ -107,8 +109,25 @@ class ARRegularizer(nn.Module):
                     digit = (target % part.shape[1]).where(scored, -1)
                     losses.append(cross_entropy(part, digit, ignore_index=-1, reduction="sum"))
                     target = target // part.shape[1]
+                if self.soft_targets:
+                    cost = _expected_cost(weights[stream][:, 1:].flatten(0, 1), logits)
+                    losses.append((cost - cost.detach()).where(scored, 0).sum())
                 counts.append(scored.sum())
         return torch.stack(losses).sum() / torch.stack(counts).sum().clamp(min=1)
+
+    def _input(self, stream: int, assignment: Assignment, weights: Tensor | None) -> Tensor:
+        table = self.tables[stream]
+        embedded = assignment.embed(table) if weights is None else weights.to(table) @ table
+        return embedded.to(table.dtype).where(assignment.indices[..., None] >= 0, 0)
+
+
+def _expected_cost(weights: Tensor, logits: Tensor) -> Tensor:
+    """Of each frame's token, in nats, with a gradient for the weights alone.
+
+    No code costs more than a blind guess would. Rare codes would otherwise grow rarer, and die.
+    """
+    costs = -logits.detach().log_softmax(1)
+    return (weights.float() * costs.clamp(max=math.log(logits.shape[1]))).sum(1)
 
 
 def _index_parts(levels: Sequence[int]) -> list[int]:

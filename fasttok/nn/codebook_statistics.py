@@ -63,8 +63,18 @@ def draw_frames(
 
 
 def kmeans(
-    frames: Tensor, valid: Tensor, size: int, iterations: int, cosine: bool, ranks: Ranks
+    frames: Tensor,
+    valid: Tensor,
+    size: int,
+    iterations: int,
+    cosine: bool,
+    prior: float,
+    ranks: Ranks,
 ) -> Tensor:
+    """Each code ends as if `prior` more of its frames lay at the mean of all.
+
+    In many dimensions, a code that sits on a single frame is too far from any other to be chosen.
+    """
     means, _ = draw_frames(frames, valid, valid.new_ones(size), ranks)
     for _ in range(iterations):
         totals = means.new_zeros(size + 1, means.shape[1] + 1)
@@ -72,7 +82,11 @@ def kmeans(
         sums, counts = ranks.sum(totals)[:size].split(means.shape[1], dim=1)
         moved = normalize(sums, dim=1) if cosine else sums / counts.clamp(min=1)
         means = moved.where(counts > 0, means)
-    return means
+    if not prior:
+        return means
+    centre = sums.sum(0) / counts.sum().clamp(min=1)
+    means = means.lerp(centre, prior / (counts.clamp(min=1) + prior))
+    return normalize(means, dim=1) if cosine else means
 
 
 def mean_gap(frames: Tensor, valid: Tensor, codebook: Tensor, ranks: Ranks) -> Tensor:

@@ -1,5 +1,6 @@
 """The codebooks of a residual quantizer, and how they learn."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class Codebooks(nn.Module):
         decay: float,
         eps: float,
         kmeans_iters: int | None,
+        kmeans_prior: float,
         dead_ratio: float,
         reset_ratio: float,
         synchronise: bool,
@@ -49,7 +51,9 @@ class Codebooks(nn.Module):
                 f"reset_cluster_size_ratio >= 0 and eps > 0, got {decay}, {dead_ratio}, "
                 f"{reset_ratio} and {eps}"
             )
-        self.codebook_sizes, self.codebook_dim = tuple(sizes), dim
+        if not 0 <= kmeans_prior < math.inf:
+            raise FasttokError(f"kmeans_prior must be a number of frames, not {kmeans_prior}")
+        self.codebook_sizes, self.codebook_dim, self.kmeans_prior = tuple(sizes), dim, kmeans_prior
         self.use_cosine_sim, self.learnable_codebook, self.ema_update = cosine, learnable, ema
         self.decay, self.eps, self.kmeans_iters = decay, eps, kmeans_iters or 0
         self.dead_ratio, self.reset_ratio, self.sync_codebook = dead_ratio, reset_ratio, synchronise
@@ -130,9 +134,9 @@ class Codebooks(nn.Module):
 
     @torch.no_grad()
     def _start(self, layer: int, frames: Tensor, valid: Tensor) -> None:
-        size = self.codebook_sizes[layer]
+        size, cosine = self.codebook_sizes[layer], self.use_cosine_sim
         self.codebooks[layer, :size] = kmeans(
-            frames, valid, size, self.kmeans_iters, self.use_cosine_sim, self._ranks()
+            frames, valid, size, self.kmeans_iters, cosine, self.kmeans_prior, self._ranks()
         )
 
     @torch.no_grad()

@@ -74,6 +74,8 @@ class SoftRVQ(Codebooks):
             distances to the two nearest codes. Defaults to 0.1.
         relative_temperature: if false, `temperature` divides squared distances as they are, and
             defaults to the ARDDS paper's 0.01.
+        kmeans_prior: draws each code of the k-means start toward the mean of all frames, with the
+            weight of this many frames. For a first batch with few frames a code.
     """
 
     def __init__(
@@ -103,6 +105,7 @@ class SoftRVQ(Codebooks):
         windows: Sequence[int] = (),
         temperature: float | None = None,
         relative_temperature: bool = True,
+        kmeans_prior: float = 0.0,
         **unsupported: Any,
     ) -> None:
         refuse_unsupported("SoftRVQ", unsupported, SWITCHED_OFF)
@@ -134,6 +137,7 @@ class SoftRVQ(Codebooks):
             decay=decay,
             eps=eps,
             kmeans_iters=kmeans_iters if kmeans_init else None,
+            kmeans_prior=kmeans_prior,
             dead_ratio=dead_code_threshold_ratio,
             reset_ratio=reset_cluster_size_ratio,
             synchronise=sync_codebook is not False,

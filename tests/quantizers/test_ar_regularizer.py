@@ -161,3 +161,31 @@ def test_the_manuals_examples_run():
         exec(block, names)
     assert names["regularizer"].tables[0].grad.any()
     assert names["x"].grad.any()
+
+
+def test_soft_targets_add_the_gradient_of_the_expected_cost_and_keep_the_loss(device):
+    """A head that ignores its input leaves only that gradient. Code 2 costs the cap, log 3."""
+    shares, mask = torch.tensor([0.6, 0.39, 0.01]), torch.arange(6) < torch.tensor([[6], [4]])
+    quantizer = SoftRVQ(
+        dim=4, num_quantizers=1, codebook_size=3, temperature=2, relative_temperature=False
+    ).to(device)
+    regularizer = ARRegularizer(quantizer, soft_targets=True, **TINY).to(device)
+    regularizer.heads[0].load_state_dict({"weight": torch.zeros(3, 32), "bias": shares.log()})
+    x = torch.randn(2, 6, 4, device=device, requires_grad=True)
+    shares, mask = shares.to(device), mask.to(device)
+    loss = regularizer(quantizer.assign(x, mask))
+
+    distances = (x[:, 1:, None] - quantizer.codebooks[0]).square().sum(3)[mask[:, 1:]]
+    expected = ((-distances / 2).softmax(1) @ -shares.clamp(min=1 / 3).log()).mean()
+    assert_close(loss, -shares[distances.argmin(1)].log().mean())
+    assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(expected, x))
+
+
+def test_soft_targets_keep_the_loss_of_several_streams(device):
+    quantizer = QUANTIZERS["rvq"]().to(device)
+    soft, hard = (ARRegularizer(quantizer, streams=3, soft_targets=s, **TINY) for s in (1, 0))
+    hard.load_state_dict(soft.state_dict())
+    assignments = quantizer.assign(torch.randn(2, 9, 8, device=device))
+    assert_close(soft.to(device)(assignments), hard.to(device)(assignments))
+    with pytest.raises(FasttokError, match="soft_targets needs a SoftRVQ"):
+        ARRegularizer(QUANTIZERS["fsq"](), soft_targets=True)
