@@ -10,7 +10,7 @@ from fasttok.corpus.reader import TokenRecord
 from fasttok.errors import FasttokError, require_modules
 from fasttok.lm.batches import Speech, codes_of
 from fasttok.lm.clips import require_transcripts
-from fasttok.lm.scoring import Block, score
+from fasttok.lm.scoring import Block, score, stream_losses
 from fasttok.lm.vocabulary import Tokens
 
 if TYPE_CHECKING:
@@ -78,15 +78,15 @@ def story_cloze(
     return float(torch.cat(wins).double().mean())
 
 
-def loss_per_second(model: "SpeechLM", speech: Iterable[Speech]) -> float:
-    """Nats a second of audio, over all codebooks: what compares across codecs and rates."""
-    nats = columns = 0.0
+def loss_per_second(model: "SpeechLM", speech: Iterable[Speech]) -> list[float]:
+    """Each codebook's nats a second of audio. Their sum compares across codecs and rates."""
+    nats, columns = torch.zeros(len(model.vocabulary.sizes), dtype=torch.float64), 0
     for chunk in _chunks(codes_of(x, model.vocabulary) for x in speech):
-        nats -= float(score(model, [(None, x) for x in chunk if x.size], mean=False).double().sum())
+        nats += stream_losses(model, [(None, x) for x in chunk if x.size])[0][:, 1:].sum(0)
         columns += sum(codes.shape[1] for codes in chunk)
     if not columns:
         raise FasttokError("there is no audio to score")
-    return nats / columns * model.vocabulary.rate
+    return (nats / columns * model.vocabulary.rate).tolist()
 
 
 def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:

@@ -19,20 +19,28 @@ if TYPE_CHECKING:
 BATCH = 8
 
 Block = Speech | str
+Pairs = Sequence[tuple[Block | None, Block]]  # a context and an ending
+
+
+def score(model: "SpeechLM", pairs: Pairs, mean: bool) -> Tensor:
+    nats, tokens = stream_losses(model, pairs)
+    return -nats.sum(1) / tokens if mean else -nats.sum(1)
 
 
 @torch.no_grad()
-def score(model: "SpeechLM", pairs: Sequence[tuple[Block | None, Block]], mean: bool) -> Tensor:
-    """The two are consecutive blocks, as in the interleaved task. Markers are not scored."""
+def stream_losses(model: "SpeechLM", pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """Each ending's nats [pairs, 1 + codebooks], and its number of tokens [pairs].
+
+    The two of a pair are consecutive blocks, as in the interleaved task. Markers are not scored.
+    """
     rows, pad = [_row(*pair, model.vocabulary) for pair in pairs], model.vocabulary.markers.pad
-    scores = torch.zeros(len(rows))
+    nats = torch.zeros(len(rows), 1 + len(model.vocabulary.sizes))
     with evaluating(model):
         for chosen in by_length([ids.shape[1] for ids, _ in rows], BATCH):
             ids = stacked([rows[n][0] for n in chosen], pad, model.device)
             labels = stacked([rows[n][1] for n in chosen], IGNORED, model.device)
-            sums = -model(ids, labels).losses.sum((1, 2))
-            scores[chosen] = (sums / (labels != IGNORED).sum((1, 2)) if mean else sums).cpu()
-    return scores
+            nats[chosen] = model(ids, labels).losses.sum(2).cpu()
+    return nats, torch.tensor([(labels != IGNORED).sum() for _, labels in rows])
 
 
 def _row(context: Block | None, ending: Block, vocabulary: Vocabulary) -> tuple[Ids, Ids]:

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+from pathlib import Path
 
 import datasets
 import duckdb
@@ -213,6 +214,18 @@ def test_other_readers_open_the_shards(corpus, tmp_path):
         rows[list(rows["id"]).index("24000.wav")]["latents"],
     ):
         np.testing.assert_array_equal(np.stack(found), expected)
+
+
+def test_stored_latents_and_their_model_open_as_they_always_have():
+    """format_2 is never made again: every release must read it."""
+    folder = Path(__file__).with_name("format_2")
+    codec, record = fasttok.load(folder / "model"), fasttok.open_tokens(folder / "latents")["a.wav"]
+    assert record.latents[0].tolist() == [-1.685546875, -1.48828125, -1.453125, -1.2197265625]
+    assert record.concentration.tolist() == pytest.approx([1.477132, 1.572146, 1.661556, 1.324733])
+    latents = codec.encode(torch.arange(50).square() % 101 / 101 - 0.5)
+    np.testing.assert_allclose(latents, record.latents, atol=1e-3)
+    audio = codec.decode(record.latents)[::16].tolist()
+    assert audio == pytest.approx([0.880889, 0.322915, 0.269987, 0.207215], abs=1e-4)
 
 
 def test_shards_decode_and_verify(corpus, sphere, tiny_model, tmp_path):

@@ -93,6 +93,20 @@ def test_a_recipe_trains_a_model_that_tokenizes(family, small, clips, wave, tmp_
     torch.testing.assert_close(codec.decode(codes)[: len(wave)], result.audio, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:the corpus does not name two speakers")
+def test_a_sphere_can_take_the_place_of_a_familys_quantizer(small, clips, wave, tmp_path):
+    model = "model.backbone={ngf=2, out_channels=16, upsample_initial_channel=64}"
+    overrides = [*SHORT, "model.family=bigcodec", model, "latents.dim=4", JUDGES]
+    train(read_recipe("spherevae", [], overrides), clips, tmp_path / "model", progress=False)
+    codec = fasttok.load(tmp_path / "model")
+    corpus = fasttok.tokenize_dir(clips, out=tmp_path / "latents", model=codec, progress=False)
+    with torch.no_grad():
+        result = codec(wave)
+    np.testing.assert_allclose(corpus["0.wav"].latents, result.latents, atol=2e-3)
+    audio = codec.decode(result.latents)[: len(wave)]
+    torch.testing.assert_close(audio, result.audio, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("family", ["xcodec", "xcodec2"])
 def test_the_speech_model_inside_is_the_pretrained_one_and_sets_a_loss(family, small, batch):
     recipe = small(family)

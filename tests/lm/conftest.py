@@ -1,3 +1,6 @@
+import shutil
+import warnings
+
 import pytest
 from lm_corpora import POOLED, small_tokenizer, write_chapters
 
@@ -31,3 +34,21 @@ def pooled(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vocabulary(pooled, tokenizer):
     return fasttok.Vocabulary.of(pooled, tokenizer)
+
+
+@pytest.fixture(scope="session")
+def real_speech(tmp_path_factory, data_dir, real_model):
+    """Mimi's tokens of LibriSpeech's three shortest utterances."""
+    folder = tmp_path_factory.mktemp("utterances")
+    files = sorted((data_dir / "librispeech").rglob("*.flac"), key=lambda x: x.stat().st_size)
+    for file in files[:3]:
+        for source in (file, *file.parent.glob("*.trans.txt")):
+            shutil.copy(source, folder)
+    out = tmp_path_factory.mktemp("real") / "tokens"
+    return fasttok.tokenize_dir(folder, out=out, model=real_model, device="cpu", progress=False)
+
+
+@pytest.fixture(scope="session")
+def indexed():
+    with warnings.catch_warnings(action="ignore"):
+        return pytest.importorskip("megatron.core.datasets.indexed_dataset")

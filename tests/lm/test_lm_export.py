@@ -15,12 +15,6 @@ from fasttok.lm.drafts import draft_for
 from fasttok.lm.sequences import decode, encode
 
 
-@pytest.fixture(scope="session")
-def indexed():
-    with warnings.catch_warnings(action="ignore"):
-        return pytest.importorskip("megatron.core.datasets.indexed_dataset")
-
-
 @pytest.fixture
 def run(monkeypatch, capsys):
     def main(*arguments):

@@ -53,18 +53,6 @@ def fresh(pooled, vocabulary):
 
 
 @pytest.fixture(scope="module")
-def real_speech(tmp_path_factory, data_dir, real_model):
-    """Mimi's tokens of LibriSpeech's shortest utterances."""
-    folder = tmp_path_factory.mktemp("utterances")
-    files = sorted((data_dir / "librispeech").rglob("*.flac"), key=lambda x: x.stat().st_size)
-    for file in files[:UTTERANCES]:
-        for source in (file, *file.parent.glob("*.trans.txt")):
-            shutil.copy(source, folder)
-    out = tmp_path_factory.mktemp("real") / "tokens"
-    return fasttok.tokenize_dir(folder, out=out, model=real_model, device="cpu", progress=False)
-
-
-@pytest.fixture(scope="module")
 def overfitted(real_speech, tmp_path_factory):
     folder = tmp_path_factory.mktemp("overfitted")
     tokenizer = small_tokenizer(texts=[record.text.lower() for record in real_speech.values()])
@@ -199,7 +187,7 @@ def test_loss_per_second_counts_each_token_once(pooled, vocabulary):
     model = SpeechLM.wrap(text_model(), vocabulary)
     for head in model.audio_heads:
         torch.nn.init.zeros_(head.weight)
-    guessing = sum(rate * math.log(size + (k == 0)) for k, (size, rate) in enumerate(POOLED))
+    guessing = [rate * math.log(size + (k == 0)) for k, (size, rate) in enumerate(POOLED)]
     assert loss_per_second(model, pooled.values()) == pytest.approx(guessing)
 
 
