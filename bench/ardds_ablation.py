@@ -8,19 +8,21 @@ exits with 1 if a target is missed.
 
 import argparse
 import functools
-import json
 import sys
 import time
 from pathlib import Path
 
 import torch
-from ardds_results import VARIANTS, write_results
+from ardds_results import CONTROLS, VARIANTS, write_results
 from ardds_scores import Scorer
+from experiment import kept
 
 import fasttok
 from fasttok.train.recipe_files import read_recipe
 from fasttok.train.run import new_objective, train
 from fasttok.train.store import Store
+
+NAMES = [*VARIANTS, *CONTROLS, "mimi"]
 
 
 def arguments():
@@ -30,25 +32,12 @@ def arguments():
     parser.add_argument("--cache", type=Path, help="for the latents (default: OUT/cache)")
     parser.add_argument("--speakers", choices=["test", "tuning"], default="test")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--clips", type=int, default=24, help="to decode for STOI, PESQ and WER")
+    parser.add_argument("--clips", type=int, help="to decode for STOI, PESQ and WER (default: all)")
     parser.add_argument("--quick", action="store_true", help="decode one seed of each ablation")
     parser.add_argument("--whisper", default="openai/whisper-tiny")
-    parser.add_argument(
-        "--only", nargs="+", choices=[*VARIANTS, "mimi"], help="to run in parallel; no table"
-    )
+    parser.add_argument("--only", nargs="+", choices=NAMES, help="to run in parallel; no table")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     return parser.parse_args()
-
-
-def kept(path, settings, measure):
-    """The figures in `path` if they were made with these settings, or else new ones."""
-    if not path.exists() or json.loads(path.read_text())["settings"] != settings:
-        print(f"measuring {path.stem}", flush=True)
-        (draft := path.with_suffix(".draft")).write_text(
-            json.dumps(measure() | {"settings": settings})
-        )
-        draft.replace(path)
-    return json.loads(path.read_text())
 
 
 def main():
@@ -72,8 +61,9 @@ def main():
         return figures
 
     def run(variant, seed):
-        name, overrides = f"{variant}-{seed}", [*args.set, *split, f"run.seed={seed}"]
-        recipe = read_recipe("ardds-mimi", VARIANTS[variant], overrides)
+        overrides = [*args.set, *CONTROLS.get(variant, []), *split, f"run.seed={seed}"]
+        recipe = read_recipe("ardds-mimi", VARIANTS.get(variant, []), overrides)
+        name = f"{variant}-{seed}"
 
         def trained():
             start = time.process_time()
@@ -81,11 +71,12 @@ def main():
             return {"core_seconds": time.process_time() - start}
 
         cost = kept(args.out / f"{name}.cost.json", [args.data, repr(recipe)], trained)
-        decoded = variant == "ardds" or seed == 0 or not args.quick
+        decoded = variant in VARIANTS and (variant == "ardds" or seed == 0 or not args.quick)
         return cost | scored(name, args.out / name, seed, repr(recipe), decoded)
 
-    chosen = args.only or [*VARIANTS, "mimi"]
+    chosen = args.only or NAMES
     runs = {x: [run(x, seed) for seed in range(args.seeds)] for x in chosen if x in VARIANTS}
+    runs |= {x: [run(x, 0)] for x in chosen if x in CONTROLS}
     if "mimi" in chosen:
         stock = scored("mimi", base.model.pretrained, 0, base.model.pretrained)
         size = base.quantizer.sizes[0]

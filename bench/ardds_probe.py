@@ -1,5 +1,6 @@
 """A small CTC probe: how much of the text can be read from one stream of tokens alone."""
 
+import math
 import re
 import string
 
@@ -10,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from fasttok.analysis.recognition import error_rates
 
 ALPHABET = "_ '" + string.ascii_lowercase  # the first is CTC's blank
-OUTPUT_RATE = 25  # a second, whatever the stream's rate: speech has about 15 characters
+OUTPUT_RATE = 37.5  # a second, whatever the stream's rate: fast speech has 20 characters
 CONTEXT = 0.16  # seconds on each side
-WIDTH, STEPS, BATCH = 96, 300, 6
+WIDTH, STEPS, BATCH, DROPOUT = 96, 600, 6, 0.4
+BLANK_PENALTY = math.log(2)  # where it is unsure, the likeliest path alone drops characters
 
 
 class Probe(nn.Module):
@@ -22,10 +24,10 @@ class Probe(nn.Module):
         self.embed = nn.Embedding(size, WIDTH)
         nn.init.normal_(self.embed.weight, std=0.1)
         self.convs = nn.Sequential(
-            nn.Dropout(0.2),
+            nn.Dropout(DROPOUT),
             nn.Conv1d(WIDTH, WIDTH, 2 * reach + 1, padding=reach),
             nn.GELU(),
-            nn.Dropout(0.2),
+            nn.Dropout(DROPOUT),
             nn.Conv1d(WIDTH, self.outputs * len(ALPHABET), 1),
         )
 
@@ -47,7 +49,9 @@ class Probe(nn.Module):
         )
 
     def read(self, stream):
-        best = self(stream[None])[0].argmax(1).unique_consecutive()
+        scores = self(stream[None])[0]
+        scores[:, 0] -= BLANK_PENALTY
+        best = scores.argmax(1).unique_consecutive()
         return "".join(ALPHABET[i] for i in best.tolist() if i)
 
 
@@ -59,8 +63,8 @@ def probe(train, held_out, size, rate, seed):
     """Both sets are pairs of tokens and text. Gives the held-out character error and loss."""
     torch.manual_seed(seed)
     model = Probe(size, rate)
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-2, total_steps=STEPS)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.3, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=STEPS)
     for picks in torch.randint(len(train), (STEPS, BATCH)).tolist():
         optimizer.zero_grad()
         model.loss([train[i] for i in picks]).backward()

@@ -1,6 +1,10 @@
 """The ablation's tables, targets and plots."""
 
-from statistics import fmean, stdev
+from statistics import fmean
+
+import numpy as np
+from experiment import spread, table
+from scipy.stats import bootstrap
 
 from fasttok.analysis import plots
 from fasttok.analysis.language_model import Learnability
@@ -13,6 +17,11 @@ VARIANTS = {
     "no-ar": ["no-ar"],
     "no-downsampling": ["no-downsampling"],
     "no-ardds": ["no-ardds"],
+}
+# One seed of each, not decoded: the paper's own gradient, and the plain way to a lower loss.
+CONTROLS = {
+    "hard-targets": ["regularizer.soft_targets=false"],
+    "no-ar-160": ["weights.ar=0", "quantizer.sizes=[160, 90]"],
 }
 ORDERS = (1, 2, 3)  # longer n-grams hardly repeat in an hour of speech
 
@@ -36,8 +45,9 @@ def write_results(out, runs, stock, chance, scorer):
     numbers = {}
     texts = [words(clip.text) for clip in scorer.train + scorer.held_out]
     text = rank_frequency(([numbers.setdefault(w, len(numbers)) for w in x] for x in texts), ORDERS)
+    drawn = {name: own for name, own in runs.items() if name not in CONTROLS}
     curves = {
-        name: [rank_frequency(r["streams"], ORDERS) for r in own] for name, own in runs.items()
+        name: [rank_frequency(r["streams"], ORDERS) for r in own] for name, own in drawn.items()
     }
 
     figures = [
@@ -50,9 +60,12 @@ def write_results(out, runs, stock, chance, scorer):
     ]
     targets = list(_targets(runs))
     lines = [
-        *_table(["", *(heading for heading, *_ in COLUMNS.values())], figures),
-        *_table(["Slope", *(f"{order}-grams" for order in ORDERS)], slopes),
-        *_table(["Target", "Figure", "Bound", ""], targets),
+        *table(["", *(heading for heading, *_ in COLUMNS.values())], figures),
+        *table(["Slope", *(f"{order}-grams" for order in ORDERS)], slopes),
+        *table(["Target", "Figure", "Bound", ""], targets),
+        "WER above stock Mimi's, 95% interval over clips: {:.1f} to {:.1f} points".format(
+            *_wer_interval(runs["ardds"], stock)
+        ),
         f"The probe on random tokens: {100 * chance['probe_cer']:.1f}% CER",
         f"Training: {_spread((run['core_seconds'] for run in runs['ardds']), 0)} core-seconds",
         *(f"{part}: {sizes}" for part, sizes in scorer.scale().items()),
@@ -62,7 +75,7 @@ def write_results(out, runs, stock, chance, scorer):
 
     first = {name: own[0] for name, own in curves.items()}
     plots.rank_frequency_figure(first, text).savefig(out / "rank_frequency.png", dpi=80)
-    learning = {name: Learnability(**own[0]["language_model"]) for name, own in runs.items()}
+    learning = {name: Learnability(**own[0]["language_model"]) for name, own in drawn.items()}
     figure = plots.learning_figure(learning)
     figure.axes[0].get_legend().remove()  # five names would cover the curves
     handles, names = figure.axes[0].get_legend_handles_labels()
@@ -98,13 +111,14 @@ def _targets(runs):
         yield [what, f"{figure:.3g}", f"{side} {bound}", "met" if met else "MISSED"]
 
 
+def _wer_interval(runs, stock):
+    extra = np.mean([run["errors"] for run in runs], axis=0) - stock["errors"]
+    return bootstrap(
+        (extra, stock["words"]), lambda e, w: 100 * e.sum() / w.sum(), paired=True, rng=0
+    ).confidence_interval
+
+
 def _spread(values, decimals):
-    """The mean, and the standard deviation over seeds where they differ."""
+    """Without the figures that were not measured."""
     values = [value for value in values if value is not None]
-    if len(set(values)) > 1:
-        return f"{fmean(values):.{decimals}f} ± {stdev(values):.{decimals}f}"
-    return f"{values[0]:.{decimals}f}" if values else ""
-
-
-def _table(headings, rows):
-    return [*(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows]), ""]
+    return spread(values if len(set(values)) > 1 else values[:1], decimals) if values else ""

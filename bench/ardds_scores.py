@@ -8,10 +8,11 @@ from statistics import fmean
 import numpy as np
 import torch
 from ardds_probe import probe
+from experiment import split_speakers
 
 from fasttok.analysis import quality
 from fasttok.analysis.language_model import learnability
-from fasttok.analysis.recognition import Whisper
+from fasttok.analysis.recognition import Whisper, error_rates
 from fasttok.analysis.usage import code_usage
 from fasttok.corpus.waveforms import read_waveforms
 from fasttok.nn.split_rvq import branch_input
@@ -25,13 +26,6 @@ class Clip:
     latents: torch.Tensor  # the frozen encoder's, which every variant shares
 
 
-def split_speakers(speakers):
-    """By rank alone, and fixed before any tuning: those to tune on, and those to test on."""
-    ranked = sorted(set(speakers), key=lambda name: (len(name), name))
-    test = ranked[::5]
-    return [name for name in ranked[2::7] if name not in test], test
-
-
 class Scorer:
     def __init__(self, data, store, scored, decoded_clips, whisper):
         self.rate, self._whisper = store.features.sample_rate, whisper
@@ -42,7 +36,8 @@ class Scorer:
         self.tuning, self.test = split_speakers(clip.speaker for clip in clips)
         self.train = [clip for clip in clips if clip.speaker not in self.tuning + self.test]
         self.held_out = [clip for clip in clips if clip.speaker in getattr(self, scored)]
-        picks = np.linspace(0, len(self.held_out), decoded_clips, endpoint=False).astype(int)
+        count = decoded_clips or len(self.held_out)
+        picks = np.linspace(0, len(self.held_out), count, endpoint=False).astype(int)
         self.decoded = [self.held_out[i] for i in np.unique(picks)]
 
     @cached_property
@@ -109,5 +104,11 @@ class Scorer:
             pairs = zip(self.decoded, waves, strict=True)
             scores = (metric(clip.wave, wave, self.rate) for clip, wave in pairs)
             figures[metric.__name__] = fmean(score for score in scores if score is not None)
-        texts = [clip.text for clip in self.decoded]
-        return figures | {"wer": self.whisper.error_rates(waves, self.rate, texts, "en").wer}
+        heard, spellings = self.whisper.transcribe(waves, self.rate), self.whisper.spellings
+        rates = [
+            error_rates([clip.text], [text], "en", spellings)
+            for clip, text in zip(self.decoded, heard, strict=True)
+        ]
+        errors, words = [round(r.wer * r.words) for r in rates], [r.words for r in rates]
+        wer = sum(errors) / sum(words)
+        return figures | {"wer": wer, "errors": errors, "words": words, "heard": heard}

@@ -9,7 +9,7 @@ def train(
     recipe: Annotated[
         str,
         typer.Argument(
-            metavar="RECIPE", help="A TOML file, or a name such as ardds-mimi or sphere-mimi."
+            metavar="RECIPE", help="A name such as ardds-mimi, a TOML file or a run's recipe.json."
         ),
     ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="Anything that `tokenize` reads.")],

@@ -88,7 +88,7 @@ class RunFolder:
             if old.get(key) != new.get(key):
                 raise FasttokError(
                     f"{self.path} holds another run: {key} was {old.get(key)} and is now "
-                    f"{new.get(key)}; choose another folder"
+                    f"{new.get(key)}; choose another folder, or resume it with its own {RECIPE}"
                 )
         if saved.step > recipe.run.steps:
             raise FasttokError(f"{self.path} is at step {saved.step}, past {recipe.run.steps}")

@@ -37,6 +37,8 @@ class FrozenContinuousObjective(Objective):
         super().__init__(recipe, {"latent", "kl", "distillation"}, "training on a pretrained model")
         if kept := recipe.model.kept_codebooks:
             raise recipe_error("kept_codebooks", kept, "continuous latents keep none")
+        if (gain := recipe.model.gain) != 1:
+            raise recipe_error("gain", gain, "it is for codebooks")
         mimi = self.mimi = FrozenMimi(str(recipe.model.pretrained), device)
         dim, self._noise = mimi.config.hidden_size, recipe.initial_noise
         if recipe.latents.dim > dim:

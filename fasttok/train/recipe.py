@@ -39,9 +39,12 @@ class Model(Table, frozen=True):
     backbone: dict[str, Any] = field(default_factory=dict)  # the family's config.json keys
     pretrained: str | None = None  # its encoder and decoder stay frozen
     kept_codebooks: Layers = 0  # of its acoustic ones, which stay frozen too
+    gain: Annotated[float, Meta(gt=0, le=10)] = 1.0  # of the new codebooks' way into its decoder
     adapter: AdapterConfig = AdapterConfig()
 
     def __post_init__(self) -> None:
+        if self.gain != 1 and not self.pretrained:
+            raise ValueError("`gain` needs a `pretrained` model")
         if self.pretrained and self.backbone:
             raise ValueError("a pretrained model brings its own `backbone`")
         if self.kept_codebooks and not self.pretrained:
@@ -104,6 +107,7 @@ class Weights(Table, frozen=True):
     features: Schedule = 0.0
     latent: Schedule = 0.0
     distillation: Schedule = 0.0
+    anchor: Schedule = 0.0
     semantic: Schedule = 0.0
     codebook: Schedule = 0.0
     commitment: Schedule = 0.0

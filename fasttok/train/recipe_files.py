@@ -1,5 +1,6 @@
 """Reads a recipe from TOML: its bases, then overlays, then KEY=VALUE overrides."""
 
+import json
 import os
 import re
 import tomllib
@@ -21,7 +22,7 @@ Name = str | os.PathLike[str]
 def read_recipe(
     name: Name, overlays: Sequence[Name] = (), overrides: Sequence[str] = ()
 ) -> BaseRecipe:
-    """A name is one that ships with fasttok, or the path of a TOML file."""
+    """A name is one that ships with fasttok, or the path of a TOML file or a run's recipe.json."""
     layers = _with_bases(_find(name, RECIPES, Path()))
     layers += [_read(_find(overlay, OVERLAYS, Path())) for overlay in overlays]
     layers += [_override(text) for text in overrides]
@@ -46,10 +47,11 @@ def _find(name: Name, shipped: Path, folder: Path) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    kind, parse = ("JSON", json.loads) if path.suffix == ".json" else ("TOML", tomllib.loads)
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise FasttokError(f"{path} is not TOML in UTF-8: {error}") from None
+        return msgspec.convert(parse(path.read_text("utf-8-sig")), dict[str, Any])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise FasttokError(f"{path} is not {kind} in UTF-8: {error}") from None
 
 
 def _with_bases(path: Path, below: tuple[Path, ...] = ()) -> list[dict[str, Any]]:

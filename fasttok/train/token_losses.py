@@ -8,6 +8,7 @@ from torch.nn.functional import embedding, mse_loss
 
 from fasttok.nn.ar_regularizer import ARRegularizer
 from fasttok.nn.assignment import CodebookAssignment, Tap
+from fasttok.nn.fsq import FSQ
 from fasttok.nn.soft_rvq import SoftRVQ
 from fasttok.train.recipe import Recipe, value_at
 
@@ -17,7 +18,7 @@ TERMS = frozenset({"codebook", "commitment", "ar"})
 class TokenLosses(nn.Module):
     """Reads the quantizer's last call. Does not own the quantizer."""
 
-    def __init__(self, quantizer: SoftRVQ, recipe: Recipe) -> None:
+    def __init__(self, quantizer: SoftRVQ | FSQ, recipe: Recipe) -> None:
         super().__init__()
         self._quantizer, self._temperature = [quantizer], recipe.regularizer.temperature
         self.tap = quantizer.tap = Tap(quantizer.num_quantizers)
@@ -30,6 +31,7 @@ class TokenLosses(nn.Module):
                 dim=r.dim,
                 layers=r.layers,
                 heads=r.heads,
+                soft_targets=r.soft_targets,
             )
 
     @property
@@ -45,14 +47,14 @@ class TokenLosses(nn.Module):
         return layer.inputs + (_entries(layer) - layer.inputs).detach()
 
     def forward(self, wanted: Collection[str]) -> dict[str, Tensor]:
-        pairs = [(layer.inputs, _entries(layer)) for layer in self.layers]
-        losses = {
-            "codebook": torch.stack([mse_loss(c, x.detach()) for x, c in pairs]).sum(),
-            "commitment": torch.stack([mse_loss(x, c.detach()) for x, c in pairs]).sum(),
-        }
+        pairs, losses = [(layer.inputs, _entries(layer)) for layer in self.layers], {}
+        if "codebook" in wanted:
+            losses["codebook"] = torch.stack([mse_loss(c, x.detach()) for x, c in pairs]).sum()
+        if "commitment" in wanted:
+            losses["commitment"] = torch.stack([mse_loss(x, c.detach()) for x, c in pairs]).sum()
         if "ar" in wanted:
-            losses["ar"] = self.regularizer(self.layers)
-        return {name: loss for name, loss in losses.items() if name in wanted}
+            losses["ar"] = self.regularizer(self.tap.assignments)
+        return losses
 
 
 def _entries(layer: CodebookAssignment) -> Tensor:

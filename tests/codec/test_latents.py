@@ -294,3 +294,14 @@ def test_empty_batches_keep_their_shape(sphere):
     assert sphere.encode(torch.zeros(0, 100)).shape == (0, DIM, 0)
     assert sphere.decode(torch.zeros(3, DIM, 0)).shape == (3, 0)
     assert sphere.decode_stream().flush().shape == (0,)
+
+
+def test_the_manuals_example_runs(model, corpus, tmp_path, monkeypatch):
+    root, names = Path(__file__).parents[2], {}
+    monkeypatch.chdir(tmp_path)
+    Path("speech.tokens").symlink_to(corpus.path)
+    Path("samples").symlink_to(root / "samples")
+    (example,) = re.findall(r"```python\n(.*?)```", (root / "docs/spherevae.md").read_text(), re.S)
+    exec(example.replace("my-sphere", str(model)), names)
+    assert len(names["audio"]) == HOP * names["latents"].shape[1] >= len(names["wave"])
+    assert names["fresh"].shape == names["record"].latents.shape

@@ -53,6 +53,7 @@ def test_a_file_builds_on_its_base_and_overrides_come_last(tmp_path):
         ("weights.ar=[[0.5, 1], [0.1, 0]]", "in order"),
         ("regularizer.temperature=[[0, 1], [1, 0]]", "above zero"),
         ("model.kept_codebooks=2", "needs a `pretrained`"),
+        ("model.gain=2", "needs a `pretrained`"),
         ("steps", "must look like"),
         ("model.backbone.filters=3", "backbone.filters is 3; that key is unknown"),
         ("model.family=dac", "fasttok trains mimi"),

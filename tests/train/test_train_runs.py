@@ -19,6 +19,7 @@ from fasttok import FasttokError
 from fasttok.train import folder
 from fasttok.train.audio_objective import AudioObjective
 from fasttok.train.loop import Loop
+from fasttok.train.recipe_files import read_recipe
 from fasttok.train.run import train
 
 SCHEDULED = [
@@ -104,8 +105,19 @@ def test_an_interrupted_adaptation_resumes_to_the_same_weights(
         patch.setattr(Loop, "_step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train(recipe, manifest, tmp_path / "cut")
-    train(recipe, manifest, tmp_path / "cut")
+    train(read_recipe(tmp_path / "cut/recipe.json"), manifest, tmp_path / "cut")
     assert_same(tmp_path / "cut", tmp_path / "whole", "model.safetensors")
+
+
+def test_an_anchor_holds_the_projections_at_their_gain(manifest, tiny_model, tmp_path):
+    def projection(*overrides):
+        out = tmp_path / str(len(os.listdir(tmp_path)))
+        train(adapted(tiny_model, *overrides), manifest, out)
+        return load_file(out / "model.safetensors")["bottleneck.0.project_out.weight"]
+
+    plain = projection("model.gain=1")
+    torch.testing.assert_close(projection("model.gain=2"), 2 * plain)
+    assert not torch.allclose(projection("model.gain=1", "weights.anchor=0"), plain)
 
 
 def test_two_processes_train_one_model(manifest, undisturbed, tmp_path):

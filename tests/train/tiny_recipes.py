@@ -17,8 +17,8 @@ def scratch(*overrides):
 
 
 def adapted_overrides(model):
-    sizes = "quantizer={sizes=[8, 6], dim=8}"
-    return [*RUN, f"model.pretrained={model}", "model.kept_codebooks=3", sizes, "data.seconds=0.96"]
+    sizes = "quantizer={sizes=[8, 6], dim=8}", "model={kept_codebooks=3, adapter={layers=1}}"
+    return [*RUN, f"model.pretrained={model}", *sizes, "data.seconds=0.96"]
 
 
 def adapted(model, *overrides):
