@@ -151,8 +151,8 @@ def _read_config(checkpoint: Checkpoint) -> SphereConfig:
     try:
         model = yaml.load(path.read_bytes(), Loader)["model"]
         tables = {name: model[name].items() for name in ("seanet", "transformer")}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise FasttokError(f"{path} is not readable YAML: {error}") from None
+    except (OSError, yaml.YAMLError, RecursionError) as cause:
+        raise FasttokError(f"{path} is not readable YAML: {cause}") from None
     except (AttributeError, KeyError, TypeError):
         raise FasttokError(f"{path} must have model.seanet and model.transformer") from None
     found = model | {f"{name}.{key}": x for name, table in tables.items() for key, x in table}

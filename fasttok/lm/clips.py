@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +48,7 @@ def require_transcripts(corpus: Corpus) -> None:
 
 
 def _checked(table: pa.Table, vocabulary: Vocabulary) -> Clips:
-    def refuse(is_bad: Ids, problem: str) -> None:
+    def refuse(is_bad: Any, problem: str) -> None:
         if is_bad.any():
             raise FasttokError(f"{table['id'][int(is_bad.argmax())]} is damaged: {problem}")
 

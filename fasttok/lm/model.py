@@ -183,16 +183,16 @@ class SpeechLM(PreTrainedModel):
         text = self.language_model.get_output_embeddings()(hidden)
         return torch.cat([text, self.marker_head(hidden)], -1)
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.language_model.get_input_embeddings()
 
     def transcribe(
         self, speech: Speech | list[Speech], *, max_tokens: int | None = None, batch: int = 16
     ) -> Any:
         """Codes [codebooks, frames] or a corpus's record -> text; or list to list."""
-        many = isinstance(speech, list)
-        texts = generation.transcribe(self, speech if many else [speech], max_tokens, batch)
-        return texts if many else texts[0]
+        clips = speech if isinstance(speech, list) else [speech]
+        texts = generation.transcribe(self, clips, max_tokens, batch)
+        return texts if clips is speech else texts[0]
 
     def speak(
         self, text: str | list[str], *, voice: Any = None, batch: int = 16, **sampling: Any

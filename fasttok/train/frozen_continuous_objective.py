@@ -7,6 +7,7 @@ has no odd and even kinds; the map back to the decoder reads them in pairs.
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import asdict, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from fasttok.codecs import trained
 from fasttok.codecs.latent_codec import LatentCodec
 from fasttok.nn.adapter import match_scale
 from fasttok.nn.posterior import Posterior
+from fasttok.nn.streaming import Chain
 from fasttok.train.continuous_objective import SemanticLoss
 from fasttok.train.frozen_mimi import FrozenMimi, relative_error
 from fasttok.train.objective import Objective, recipe_error
@@ -51,10 +53,11 @@ class FrozenContinuousObjective(Objective):
 
         codec = trained.build(self.config, recipe_error)
         assert isinstance(codec, LatentCodec)
-        codec.encoder, codec.decoder.backbone = mimi.codec.encoder[:-1], mimi.codec.decoder
+        codec.encoder = cast(Chain, mimi.codec.encoder[:-1])
+        codec.decoder.backbone = mimi.codec.decoder
         vars(self)["_codec"] = codec.to(device)  # frozen weights belong in no checkpoint
         self.posterior: Posterior = deepcopy(codec.bottleneck)
-        self.adapter = codec.decoder.get_submodule("adapter")
+        self.adapter = cast(Chain, codec.decoder.adapter)
         if "distillation" in recipe.weights.used():
             self.semantic = SemanticLoss(dim, recipe.latents.dim)
         outputs = self.posterior.project_in.out_channels
@@ -126,11 +129,9 @@ class FrozenContinuousObjective(Objective):
         downsampler and acoustic branch, each with unit variance."""
         energy, axes = torch.linalg.eigh(rows.T.double().cov())
         spread = (energy + 1e-3 * energy.mean() + 1e-24).sqrt()
-        branch, taps = (
-            self.mimi.acoustic,
-            self.mimi.codec.encoder.get_parameter("downsample.weight"),
-        )
-        through = self.weighting @ branch.project_out.weight @ branch.project_in.weight
+        taps = self.mimi.codec.encoder.get_parameter("downsample.weight")
+        out, into = (self.mimi.acoustic.get_parameter(f"project_{x}.weight") for x in ("out", "in"))
+        through = self.weighting @ out @ into
         heard = (through @ taps.permute(2, 0, 1)).flatten(0, 1).double() @ (axes * spread)
         best = torch.linalg.eigh(heard.T @ heard)[1][:, -self.posterior.latent_dim :]
         return (best.T @ (axes / spread).T).float()

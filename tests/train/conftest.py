@@ -6,6 +6,9 @@ from accelerate.state import AcceleratorState
 from oracle import babble
 from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model
 
+from fasttok.train.loop import Loop
+from fasttok.train.run import train
+
 
 @pytest.fixture(scope="session")
 def manifest(tmp_path_factory):
@@ -28,6 +31,25 @@ def teacher(tmp_path_factory):
     Wav2Vec2Model(config).save_pretrained(folder)
     Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """interrupt(step, ...) trains as `train(...)` does, until Ctrl-C before that step."""
+
+    def run(at, *arguments):
+        step = Loop._step
+
+        def interrupted(self, batches):
+            if self.progress.step == at:
+                raise KeyboardInterrupt
+            return step(self, batches)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(Loop, "_step", interrupted)
+            train(*arguments)
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,6 @@ from torch.distributions import Normal, kl_divergence
 import fasttok
 from fasttok import FasttokError
 from fasttok.nn.posterior import GaussianPosterior, SigmaPosterior, SpherePosterior
-from fasttok.train.loop import Loop
 from fasttok.train.recipe_files import read_recipe
 from fasttok.train.run import new_objective, train
 from fasttok.train.sensitivity import audible_weighting
@@ -119,23 +118,13 @@ def test_the_saved_model_is_what_was_trained_inside_mimi(overlay, manifest, tiny
 
 
 def test_training_inside_mimi_lowers_the_error_and_resumes(
-    manifest, tiny_model, tmp_path, monkeypatch
+    manifest, tiny_model, tmp_path, interrupt
 ):
     recipe = on_mimi(tiny_model, "", "run={steps=40, validate_every=4, checkpoint_every=20}")
     first, *_, last = train(recipe, manifest, tmp_path / "whole")
     assert 20 * last["latent"] + 0.01 * last["kl"] < 20 * first["latent"] + 0.01 * first["kl"]
     assert not math.isclose(last["kl"], first["kl"], rel_tol=1e-3)
-    step = Loop._step
-
-    def interrupted(self, batches):
-        if self.progress.step == 30:
-            raise KeyboardInterrupt
-        return step(self, batches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            train(recipe, manifest, tmp_path / "cut")
+    interrupt(30, recipe, manifest, tmp_path / "cut")
     train(recipe, manifest, tmp_path / "cut")
     cut, whole = (load_file(tmp_path / name / "model.safetensors") for name in ("cut", "whole"))
     torch.testing.assert_close(cut, whole, rtol=0, atol=0)

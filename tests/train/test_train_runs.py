@@ -18,7 +18,6 @@ import fasttok
 from fasttok import FasttokError
 from fasttok.train import folder
 from fasttok.train.audio_objective import AudioObjective
-from fasttok.train.loop import Loop
 from fasttok.train.recipe_files import read_recipe
 from fasttok.train.run import train
 
@@ -91,20 +90,11 @@ def test_a_killed_run_resumes_to_the_same_weights(manifest, undisturbed, tmp_pat
 
 
 def test_an_interrupted_adaptation_resumes_to_the_same_weights(
-    manifest, tiny_model, tmp_path, monkeypatch
+    manifest, tiny_model, tmp_path, interrupt
 ):
-    recipe, step = adapted(tiny_model, "run.checkpoint_every=2"), Loop._step
+    recipe = adapted(tiny_model, "run.checkpoint_every=2")
     train(recipe, manifest, tmp_path / "whole")
-
-    def interrupted(self, batches):
-        if self.progress.step == 3:
-            raise KeyboardInterrupt
-        return step(self, batches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            train(recipe, manifest, tmp_path / "cut")
+    interrupt(3, recipe, manifest, tmp_path / "cut")
     train(read_recipe(tmp_path / "cut/recipe.json"), manifest, tmp_path / "cut")
     assert_same(tmp_path / "cut", tmp_path / "whole", "model.safetensors")
 
