@@ -85,8 +85,16 @@ def write_results(out, runs, stock, chance, scorer):
 
 
 def _column(runs, key):
-    figures = (run | run["language_model"] for run in runs)
+    figures = [run | run["language_model"] for run in runs]
+    for own in figures:
+        if "errors" in own:
+            own["wer"] = _errors(own).sum() / sum(own["words"])
     return [COLUMNS[key][1] * own[key] for own in figures if key in own]
+
+
+def _errors(run):
+    """At most a clip's words. Whisper can loop for 200 words on two, which would decide the WER."""
+    return np.minimum(run["errors"], run["words"])
 
 
 def _targets(runs):
@@ -112,7 +120,7 @@ def _targets(runs):
 
 
 def _wer_interval(runs, stock):
-    extra = np.mean([run["errors"] for run in runs], axis=0) - stock["errors"]
+    extra = np.mean([_errors(run) for run in runs], axis=0) - _errors(stock)
     return bootstrap(
         (extra, stock["words"]), lambda e, w: 100 * e.sum() / w.sum(), paired=True, rng=0
     ).confidence_interval

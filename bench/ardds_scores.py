@@ -110,5 +110,4 @@ class Scorer:
             for clip, text in zip(self.decoded, heard, strict=True)
         ]
         errors, words = [round(r.wer * r.words) for r in rates], [r.words for r in rates]
-        wer = sum(errors) / sum(words)
-        return figures | {"wer": wer, "errors": errors, "words": words, "heard": heard}
+        return figures | {"errors": errors, "words": words, "heard": heard}
