@@ -35,7 +35,7 @@ def arguments():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--cache", type=Path, help="for Mimi's latents (default: in OUT)")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=700)
     return parser.parse_args()
 
 

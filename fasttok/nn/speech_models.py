@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from torch.nn.utils import parametrize
 
 from fasttok.nn.relative_attention import RelativeAttention
+from fasttok.nn.wave_convs import WaveConvs
 
 RATE, HOP, WINDOW = 16_000, 320, 400  # what all of these models were trained with
 BANDS, FFT_SIZE, PREEMPHASIS = 80, 512, 0.97  # Kaldi's filter bank
@@ -37,6 +38,10 @@ class SpeechModel(nn.Module):
 
 class LayerMean(SpeechModel):
     """HuBERT, WavLM or wav2vec 2.0: the mean of all hidden states."""
+
+    def __init__(self, model: Any) -> None:
+        model.feature_extractor = WaveConvs(model.feature_extractor, WINDOW, HOP)
+        super().__init__(model)
 
     def features(self, wave: Tensor) -> Tensor:
         return torch.stack(self.model(wave, output_hidden_states=True).hidden_states).mean(0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from transformers import HubertConfig, HubertModel, Wav2Vec2BertConfig
+from transformers.models.hubert.modeling_hubert import HubertFeatureEncoder
 from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import Wav2Vec2BertSelfAttention
 
 from fasttok.engine import native, products
@@ -14,6 +15,7 @@ from fasttok.nn.conv import CentredConv
 from fasttok.nn.relative_attention import RelativeAttention
 from fasttok.nn.speech_models import LayerMean
 from fasttok.nn.streaming import Chain
+from fasttok.nn.wave_convs import BLOCK, WaveConvs
 
 
 def hubert():
@@ -73,3 +75,19 @@ def test_relative_attention_equals_transformers(rows, back, ahead):
     ours = RelativeAttention(original)
     assert list(ours.state_dict()) == list(original.state_dict())
     torch.testing.assert_close(ours(x)[0], original(x)[0], atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("samples", [400, 719, 80 + 320 * BLOCK, 400 + 320 * BLOCK, 70_003])
+@pytest.mark.parametrize("norm", ["group", "layer"])
+@torch.no_grad()
+def test_wave_convs_equal_transformers(samples, norm):
+    torch.manual_seed(0)
+    config = HubertConfig(conv_dim=[6] * 7, conv_bias=True, feat_extract_norm=norm)
+    original = HubertFeatureEncoder(config)
+    for weight in original.parameters():
+        weight.normal_(0, 0.5)
+    waves = torch.randn(3, samples) * torch.tensor([[1], [0.01], [0]]) + torch.eye(3)[:, 1:2] / 10
+    ours = WaveConvs(original, 400, 320)
+    assert list(ours.state_dict()) == list(original.state_dict())
+    expected = deepcopy(original).double()(waves.double())
+    assert (ours(waves) - expected).abs().max() < 1e-4 * expected.abs().max()
