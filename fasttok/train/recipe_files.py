@@ -47,7 +47,8 @@ def _find(name: Name, shipped: Path, folder: Path) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    kind, parse = ("JSON", json.loads) if path.suffix == ".json" else ("TOML", tomllib.loads)
+    is_json = path.suffix.lower() == ".json"
+    kind, parse = ("JSON", json.loads) if is_json else ("TOML", tomllib.loads)
     try:
         return msgspec.convert(parse(path.read_text("utf-8-sig")), dict[str, Any])
     except (ValueError, msgspec.ValidationError) as error:

@@ -56,7 +56,7 @@ def test_a_file_builds_on_its_base_and_overrides_come_last(tmp_path):
         ("model.gain=2", "needs a `pretrained`"),
         ("steps", "must look like"),
         ("model.backbone.filters=3", "backbone.filters is 3; that key is unknown"),
-        ("model.family=dac", "fasttok trains mimi"),
+        ("model.family=dac", "fasttok trains bigcodec, mimi"),
         ("quantizer.windows=[3, 2]", "must divide the longest"),
         ("weights.latent=1", "weights.latent must be 0"),
     ],

@@ -147,10 +147,15 @@ def test_an_adapted_mimi_keeps_its_acoustic_codes_and_tokenizes(manifest, tiny_m
     assert torch.equal(codes[2:, : stock.shape[1]], stock[1:])
 
 
-def test_training_lowers_the_held_out_loss_in_mixed_precision(manifest, tiny_model, tmp_path):
-    recipe = adapted(tiny_model, "run={steps=30, validate_every=3, precision='bf16'}")
-    first, *_, last = train(recipe, manifest, tmp_path)
-    assert last["latent"] < 0.9 * first["latent"]
+@pytest.mark.parametrize(
+    ("loss", "weights"), [("ar", "{}"), ("latent", "{anchor=0, codebook=0.2, ar=0}")]
+)
+def test_training_lowers_the_held_out_loss_in_mixed_precision(
+    loss, weights, manifest, tiny_model, tmp_path
+):
+    run = "run={steps=30, validate_every=3, precision='bf16'}"
+    first, *_, last = train(adapted(tiny_model, run, f"weights={weights}"), manifest, tmp_path)
+    assert last[loss] < 0.9 * first[loss]
 
 
 def test_the_whole_objective_runs_in_mixed_precision_with_loader_processes(manifest, tmp_path):
