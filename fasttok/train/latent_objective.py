@@ -117,7 +117,10 @@ def _start_projections(branch: SoftRVQ, semantic: SoftRVQ, gain: float, learned:
     entries, share = semantic.codebooks[0], semantic.cluster_size[0] / semantic.cluster_size.sum()
     energy, axes = torch.linalg.eigh((entries.T * share) @ entries)
     energy, axes = energy[-branch.codebook_dim :], axes[:, -branch.codebook_dim :]
-    unit = energy.sum().sqrt() if branch.use_cosine_sim else energy.mean().sqrt() / ENTRY_SCALE
+    if branch.use_cosine_sim:
+        unit = energy.sum().sqrt()  # the length that unit entries stand for
+    else:  # learned projections need Mimi's own scale, or a step would swamp them
+        unit = 1 if learned else energy.mean().sqrt() / ENTRY_SCALE
     branch.project_in.weight = nn.Parameter(axes.T @ semantic.project_in.weight / unit, learned)
     back = semantic.project_out.weight @ axes * (unit * gain)
     branch.project_out.weight = nn.Parameter(back, learned)
