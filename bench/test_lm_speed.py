@@ -41,12 +41,14 @@ finally: print(next(x for x in open("/proc/self/status") if "VmHWM" in x).split(
 
 
 @pytest.fixture(autouse=True)
-def one_core(monkeypatch):
+def one_core(monkeypatch, tmp_path):
+    """Outputs are deleted only afterwards: that can take longer than writing them."""
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     yield
     os.sched_setaffinity(0, cores)
+    shutil.rmtree(tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -95,9 +97,10 @@ def write_corpus(path, books, mean_seconds, tokens, words):
 def exporter(corpus, folder, format, vocabulary):
     """A contender whose amount is the millions of ids that it writes."""
 
+    runs = count()
+
     def run():
-        shutil.rmtree(folder, ignore_errors=True)
-        return fasttok.export_tokens(corpus, folder / "out", format, vocabulary).tokens
+        return fasttok.export_tokens(corpus, folder / str(next(runs)), format, vocabulary).tokens
 
     return Contender(run, run() / 1e6)
 
@@ -134,12 +137,11 @@ def test_beside_peers(tmp_path, corpus_of, race, target, format, task):
         indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
     corpus, tokenizer = corpus_of("mimi"), TOKENIZER if task == "asr" else None
     vocabulary = fasttok.Vocabulary.of(corpus, tokenizer, layout="flat", offset=128_256)
-    written = {}
+    written, folders = {}, (tmp_path / str(number) for number in count())
 
     def ours():
-        shutil.rmtree(tmp_path / "ours", ignore_errors=True)
         result = fasttok.export_tokens(
-            corpus, tmp_path / "ours/x", format, vocabulary, mix={task: 1}
+            corpus, next(folders) / "x", format, vocabulary, mix={task: 1}
         )
         written["fasttok"] = result.tokens
 
@@ -147,8 +149,7 @@ def test_beside_peers(tmp_path, corpus_of, race, target, format, task):
         return (np.arange(len(ids)) > np.argmax(ids == vocabulary.markers.text)).view(np.uint8)
 
     def theirs():
-        shutil.rmtree(folder := tmp_path / "theirs", ignore_errors=True)
-        folder.mkdir()
+        (folder := next(folders)).mkdir()
         documents, written["peer"] = peer_documents(corpus, vocabulary, task == "asr"), 0
         if format == "megatron":
             builder = indexed.IndexedDatasetBuilder(str(folder / "x.bin"))
@@ -192,7 +193,7 @@ def test_export(tmp_path, corpus_of, race, target, shape):
     if shape == "mimi":
         cases["90:1:1, delay"] = "megatron", fasttok.Vocabulary.of(corpus, TOKENIZER)
         cases["90:1:1, webdataset"] = "webdataset", tasks
-    contenders = {name: exporter(corpus, tmp_path / "x", *case) for name, case in cases.items()}
+    contenders = {name: exporter(corpus, tmp_path / name, *x) for name, x in cases.items()}
     result = race(contenders, "M tokens/s")
     for name in cases:
         target(f"M tokens/s, {shape}, {name}", result.rate(name), at_least=20)

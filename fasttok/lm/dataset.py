@@ -4,7 +4,8 @@ import hashlib
 import os
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, count, islice
+from heapq import heappop, heappush
+from itertools import accumulate, chain, count, islice
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -19,7 +20,7 @@ from fasttok.corpus.dataset import _training_share as training_share
 from fasttok.corpus.share import Share
 from fasttok.errors import FasttokError
 from fasttok.lm.batches import IGNORED
-from fasttok.lm.sequences import Document, encode, most_steps
+from fasttok.lm.sequences import Document, block_steps, encode, most_steps
 from fasttok.lm.store import Cutting, Piece, Store
 from fasttok.lm.tasks import Tasks
 from fasttok.lm.vocabulary import Tokens, Vocabulary
@@ -28,6 +29,7 @@ WINDOW_ROWS = 256  # packed and shuffled together
 MAX_LENGTH = 1 << 24
 
 Row = dict[str, Tensor]
+Documents = list[Document]
 
 
 class SpeechDataset(IterableDataset[Row]):
@@ -124,17 +126,15 @@ class SpeechDataset(IterableDataset[Row]):
         share = dice.permutation(len(self._store))[(rank + epoch) % world :: world]
         return share[(worker + cycle) % workers :: workers].copy()
 
-    def _window(
-        self, passages: Iterator[list[Piece]], dice: Random
-    ) -> tuple[list[list[Document]], int]:
+    def _window(self, passages: Iterator[list[Piece]], dice: Random) -> tuple[list[Documents], int]:
         """The documents of some rows, and how many passages went into them."""
-        sized, steps, used = list[tuple[int, Document]](), 0, 0
+        documents, steps, used = Documents(), 0, 0
         while steps < WINDOW_ROWS * self.length and (passage := next(passages, None)):
             for document in self._tasks.documents(passage, dice):
-                sized.append((most_steps(document, self.vocabulary), document))
-                steps += sized[-1][0]
+                documents.append(document)
+                steps += most_steps(document, self.vocabulary)
             used += 1
-        rows = pack(sized, self.length)
+        rows = pack(documents, self.length, self.vocabulary)
         dice.shuffle(rows)
         return rows, used
 
@@ -151,18 +151,36 @@ class SpeechDataset(IterableDataset[Row]):
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def pack(sized: Sequence[tuple[int, Document]], length: int) -> list[list[Document]]:
-    """Whole documents into rows: the longest first, each into the fullest row that has room."""
-    rows, rooms = list[list[Document]](), list[tuple[int, int]]()
-    for steps, document in sorted(sized, key=lambda pair: -pair[0]):
-        if (at := bisect_left(rooms, (steps, 0))) < len(rooms):
+def pack(documents: Sequence[Document], length: int, vocabulary: Vocabulary) -> list[Documents]:
+    """Into rows: the longest first, each into the fullest row that has room.
+
+    Once there are rows enough for all, an interleaved one that fits none is cut between blocks.
+    """
+    rows, rooms, numbers = list[Documents](), list[tuple[int, int]](), count()
+    queue = sorted((-most_steps(x, vocabulary), next(numbers), x) for x in documents)
+    enough = -sum(steps for steps, *_ in queue) / length
+    while queue:
+        minus_steps, _, document = heappop(queue)
+        if (at := bisect_left(rooms, (-minus_steps, 0))) < len(rooms):
             room, row = rooms.pop(at)
+        elif len(rows) >= enough and (parts := _cut(document, rooms[-1][0], vocabulary)):
+            for part in parts:
+                heappush(queue, (-most_steps(part, vocabulary), next(numbers), part))
+            continue
         else:
             room, row = length, len(rows)
             rows.append([])
         rows[row].append(document)
-        insort(rooms, (room - steps, row))
+        insort(rooms, (room + minus_steps, row))
     return rows
+
+
+def _cut(document: Document, room: int, vocabulary: Vocabulary) -> Documents | None:
+    """Its first blocks, which fit in `room` with their <end>, and the others."""
+    ends = [*accumulate(block_steps(block, vocabulary) for block in document.blocks)]
+    if document.task != "interleaved" or not (cut := bisect_left(ends, room)):
+        return None
+    return [Document(document.task, x) for x in (document.blocks[:cut], document.blocks[cut:])]
 
 
 def _worker() -> tuple[int, int]:

@@ -1,7 +1,7 @@
 import json
 import pickle
 from collections import Counter
-from itertools import islice, pairwise
+from itertools import chain, count, islice, pairwise
 from random import Random
 
 import numpy as np
@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from fasttok import FasttokError, SpeechDataset, Vocabulary, open_tokens
 from fasttok.lm import dataset as dataset_module
 from fasttok.lm import passages
-from fasttok.lm.sequences import decode, most_steps
+from fasttok.lm.sequences import Document, decode, most_steps
 from fasttok.lm.store import Cutting, Store
 from fasttok.lm.tasks import Tasks, UnusedClipWarning
 
@@ -193,12 +193,23 @@ def test_rows_hold_whole_documents(tmp_path, tokenizer, books, layout):
         assert positions.tolist() == [n for a, b in edges for n in range(b - a)]
 
 
-def test_packing_fills_rows():
-    sizes = np.random.default_rng(0).integers(20, 300, 500).tolist()
-    rows = dataset_module.pack([(size, size) for size in sizes], 512)
-    assert sorted(size for row in rows for size in row) == sorted(sizes)
-    assert max(map(sum, rows)) <= 512
-    assert sum(sizes) / (512 * len(rows)) > 0.98
+@pytest.mark.parametrize(
+    ("task", "blocks", "fill"), [("audio", (1, 15), 0.98), ("interleaved", (13, 17), 0.93)]
+)
+def test_packing_fills_rows_and_keeps_every_block(vocabulary, task, blocks, fill):
+    """No two of the interleaved documents fit one row."""
+    rng, numbers = np.random.default_rng(0), count()
+    documents = [
+        Document(task, [np.full(rng.integers(19, 25), next(numbers)) for _ in range(size)])
+        for size in rng.integers(*blocks, 500)
+    ]
+    rows = dataset_module.pack(documents, 512, vocabulary)
+    steps = [sum(most_steps(x, vocabulary) for x in row) for row in rows]
+    assert max(steps) <= 512
+    assert np.mean(steps) / 512 > fill
+    packed = sorted([block[0] for block in x.blocks] for row in rows for x in row)
+    assert list(chain(*packed)) == list(range(next(numbers)))
+    assert (len(packed) == 500) == (task == "audio")
 
 
 def test_ranks_divide_an_epoch_and_one_rank_covers_all_in_time(tmp_path):
