@@ -72,9 +72,9 @@ class Collector:
 
 def _has_overflowed(frames: Codes) -> bool:
     """Where the CUDA engine's activations overflow, codes are negative and latents not finite."""
-    return bool(
-        frames.min(initial=0) < 0 if frames.dtype == np.int32 else ~np.isfinite(frames).all()
-    )
+    if frames.dtype.kind == "f":
+        return not np.isfinite(frames).all()
+    return bool(frames.min(initial=0) < 0)
 
 
 def _refuse_overflows(result: Result) -> None:

@@ -210,7 +210,7 @@ def test_other_readers_open_the_shards(corpus, tmp_path):
     rows = datasets.Dataset.from_parquet(files, cache_dir=str(tmp_path))
     for found in (
         frame.latents["24000.wav"],
-        query.fetchone()[0],
+        query.fetchall()[0][0],
         rows[list(rows["id"]).index("24000.wav")]["latents"],
     ):
         np.testing.assert_array_equal(np.stack(found), expected)
