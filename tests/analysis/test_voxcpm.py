@@ -1,7 +1,6 @@
 """The adapter inside the `voxcpm` package's own models and packer, at a tiny size."""
 
 import copy
-import re
 import runpy
 import sys
 from importlib import import_module
@@ -12,13 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from manual import ROOT, blocks
 from oracle import babble
 
 import fasttok
 from fasttok import FasttokError
 from fasttok.codecs.voxcpm import VoxCPMAutoencoder
 
-ROOT = Path(__file__).parents[2]
 PROMPT = str(ROOT / "samples" / "second.wav")
 HOP, PATCH, STEPS = 960, 2, 4
 SMALL = {"hidden_dim": 16, "ffn_dim": 16, "num_heads": 2, "num_layers": 1, "kv_channels": 8}
@@ -176,5 +175,5 @@ def test_what_cannot_work_is_refused(codec, tiny_model):
 def test_the_example_of_the_docs_runs(package, sphere_model):
     config = import_module("voxcpm.model.voxcpm2").VoxCPMConfig.model_validate(CONFIG)
     names = {"config": config, "tokenizer": TOKENIZER, "codec_folder": sphere_model}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/voxcpm.md").read_text(), re.S)[0], names)
+    exec(blocks("voxcpm.md")[0], names)
     assert names["audio"].any()

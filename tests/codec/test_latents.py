@@ -13,6 +13,7 @@ import pytest
 import soundfile
 import torch
 from contract import all_equal
+from manual import ROOT, blocks
 from oracle import babble, padded, snr
 
 import fasttok
@@ -297,11 +298,10 @@ def test_empty_batches_keep_their_shape(sphere):
 
 
 def test_the_manuals_example_runs(model, corpus, tmp_path, monkeypatch):
-    root, names = Path(__file__).parents[2], {}
     monkeypatch.chdir(tmp_path)
     Path("speech.tokens").symlink_to(corpus.path)
-    Path("samples").symlink_to(root / "samples")
-    (example,) = re.findall(r"```python\n(.*?)```", (root / "docs/spherevae.md").read_text(), re.S)
-    exec(example.replace("my-sphere", str(model)), names)
+    Path("samples").symlink_to(ROOT / "samples")
+    (example,) = blocks("spherevae.md")
+    exec(example.replace("my-sphere", str(model)), names := {})
     assert len(names["audio"]) == HOP * names["latents"].shape[1] >= len(names["wave"])
     assert names["fresh"].shape == names["record"].latents.shape

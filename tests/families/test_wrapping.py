@@ -1,19 +1,17 @@
 """Users' own modules as a codec."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import vector_quantize_pytorch
+from manual import ROOT, blocks
 from oracle import padded
 from torch import nn
 
 import fasttok
 from fasttok import FSQ, FasttokError
-
-ROOT = Path(__file__).parents[2]
 
 
 def modules(dim=8):
@@ -25,7 +23,7 @@ def modules(dim=8):
 def test_the_manuals_example_gives_its_modules_own_tokens(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("samples").symlink_to(ROOT / "samples")
-    *_, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)
+    *_, example = blocks("models.md")
     torch.manual_seed(0)
     exec(example, names := {})
     wave = padded(fasttok.load_audio("samples/first.flac", 16_000), 320)

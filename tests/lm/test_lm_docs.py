@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +5,7 @@ import pytest
 import torch
 from analysis.fake_corpus import write_tokens
 from lm_corpora import POOLED, chapters
+from manual import blocks
 from transformers import AutoModelForCausalLM
 
 import fasttok
@@ -13,14 +13,8 @@ from fasttok.analysis.models import loading, model_folder
 from fasttok.lm.model import FILES, WEIGHTS
 from fasttok.lm.sequences import Document, encode
 
-DOCS = Path(__file__).parents[2] / "docs"
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORTER = {"10_000": "1", "1024": "64", "max_seconds=10": "max_seconds=0.16"}
-
-
-def blocks(page, language):
-    found = re.findall(r"```(\w*)\n(.*?)```", (DOCS / page).read_text(), re.S)
-    return [text for kind, text in found if kind == language]
 
 
 @pytest.mark.filterwarnings("ignore::fasttok.lm.generation.CutShortWarning")
@@ -35,7 +29,7 @@ def test_the_example_runs_on_a_pretrained_model(real_speech, tmp_path, monkeypat
 
     monkeypatch.chdir(tmp_path)
     Path("LibriSpeech.tokens").symlink_to(real_speech.path)
-    example, names = "".join(blocks("lm.md", "python")), {}
+    example, names = "".join(blocks("lm.md")), {}
     for old, new in SHORTER.items():
         example = example.replace(old, new)
     wrapping, training = example.split("\narguments = ")
@@ -66,5 +60,5 @@ def test_the_example_reads_an_export_back(indexed, tmp_path, monkeypatch):
     clip, names = chapters(POOLED)[0], {}
     corpus = fasttok.open_tokens(write_tokens(tmp_path / "tokens", [clip], POOLED))
     fasttok.export_tokens(corpus, "data/audio")
-    exec(*blocks("export.md", "python"), names)
+    exec(*blocks("export.md"), names)
     np.testing.assert_array_equal(names["codes"], corpus[clip["id"]].codes)

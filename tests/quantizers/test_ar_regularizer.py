@@ -1,11 +1,10 @@
 import copy
 import io
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
+from manual import blocks
 from torch.testing import assert_close
 
 import fasttok
@@ -155,9 +154,8 @@ def test_bad_options(options, message):
 
 
 def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[2] / "docs" / "quantizers.md").read_text()
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+    for block in blocks("quantizers.md"):
         exec(block, names)
     assert names["regularizer"].tables[0].grad.any()
     assert names["x"].grad.any()
