@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from ardds_results import CONTROLS, VARIANTS, write_results
 from ardds_scores import Scorer
-from experiment import kept
+from experiment import holding_out, kept
 
 import fasttok
 from fasttok.train.recipe_files import read_recipe
@@ -46,7 +46,7 @@ def main():
     cache, base = args.cache or args.out / "cache", read_recipe("ardds-mimi", [], args.set)
     store = Store(cache, new_objective(base, torch.device("cpu")).features)
     scorer = Scorer(args.data, store, args.speakers, args.clips, args.whisper)
-    split = [f"data.excluded_speakers={scorer.test}", f"data.validation_speakers={scorer.tuning}"]
+    split = holding_out(scorer.tuning, scorer.test)
     corpus = [args.data, args.speakers]
 
     def scored(name, model, seed, settings, decoded=True):

@@ -11,6 +11,11 @@ def split_speakers(speakers):
     return [name for name in ranked[2::7] if name not in test], test
 
 
+def holding_out(tuning, test):
+    """A recipe's overrides: it validates on the first speakers, and never reads the others."""
+    return [f"data.excluded_speakers={test}", f"data.validation_speakers={tuning}"]
+
+
 def kept(path, settings, measure):
     """The figures in `path` if they were made with these settings, or else new ones."""
     if not path.exists() or json.loads(path.read_text())["settings"] != settings:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import transformers
-from experiment import kept, split_speakers, spread, table
+from experiment import holding_out, kept, split_speakers, spread, table
 
 import fasttok
 from fasttok.analysis.language_model import PRIOR
@@ -118,8 +118,7 @@ def main():
     args = arguments()
     args.out.mkdir(parents=True, exist_ok=True)
     manifests, held = write_manifests(args.data, args.out)
-    split = [f"data.excluded_speakers={held['test']}", f"data.validation_speakers={held['tuning']}"]
-    recipe = read_recipe("ardds-mimi", [], split)
+    recipe = read_recipe("ardds-mimi", [], holding_out(**held))
     train(recipe, args.data, args.out / "ardds-mimi", cache=args.cache, progress=False)
 
     models = {"stock Mimi": recipe.model.pretrained, "ardds-mimi": args.out / "ardds-mimi"}

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 import torch
-from experiment import kept, spread, table
+from experiment import holding_out, kept, spread, table
 from sphere_scores import Scorer, mean_score
 
 import fasttok
@@ -54,7 +54,7 @@ def main():
     mimi = FrozenMimi(base.model.pretrained, torch.device("cpu"))
     store = Store(cache, mimi.features_before_downsampling())
     scorer = Scorer(args.data, mimi, store, args.speakers, args.clips)
-    split = [f"data.excluded_speakers={scorer.test}", f"data.validation_speakers={scorer.tuning}"]
+    split = holding_out(scorer.tuning, scorer.test)
     corpus = [args.data, args.speakers, base.model.pretrained]
 
     def run(name, seed):
