@@ -118,5 +118,4 @@ def test_encode(family, models, audio_dir, tmp_path, race, target, monkeypatch, 
         share = spent["teacher"] / spent["all"]
         report(f"{family}: the teacher takes {share:.0%}; alone it would give {ratio / share:.2f}x")
         target(f"{family}: conv stack over its oracle's", result.ratio(STACK, best_stack), 3)
-    if not has_teacher or ratio / share >= 2:  # or else no speed of the other layers could give it
-        target(f"{family}: files to shards over its oracle", ratio, at_least=2)
+    target(f"{family}: files to shards over its oracle", ratio, at_least=2)
