@@ -128,16 +128,6 @@ class Whisper:
                 texts[i] = text
         return texts
 
-    def error_rates(
-        self,
-        waves: Sequence[ArrayLike],
-        sample_rate: int,
-        references: Sequence[str],
-        language: str | Sequence[str] = "en",
-    ) -> ErrorRates:
-        heard = self.transcribe(waves, sample_rate, language)
-        return error_rates(references, heard, language, self.spellings)
-
     def _generate(self, clips: list[Any], languages: list[str]) -> list[str]:
         settings: dict[str, Any] = {"do_sample": False, "num_beams": 1}
         if self._is_multilingual:
