@@ -15,7 +15,7 @@ import fasttok
 from fasttok import FasttokError
 from fasttok.corpus.output import index, lease, record, shards, writer
 from fasttok.corpus.output.folder import Draft, Folder
-from fasttok.corpus.output.session import writing
+from fasttok.corpus.output.session import FINISHED, writing
 from fasttok.corpus.share import Share
 from fasttok.corpus.work import Result, Row
 
@@ -204,6 +204,21 @@ def test_many_ranks_can_start_and_finish_at_once(tmp_path, quick_leases):
         list(pool.map(lambda n: write(tmp_path, {f"{n}": n}, share=(n, 16)), range(16)))
     assert len(rows_of(tmp_path)) == 16
     assert len(shard_names(tmp_path)) == 1
+
+
+def test_a_rank_finishes_though_another_tidies_its_draft_away(tmp_path, monkeypatch):
+    publish, tidied = Draft.publish, []
+
+    def after_a_tidying(draft, name):
+        if name.startswith(FINISHED) and not tidied:
+            tidied.append(name)
+            write(tmp_path, {"b": 2}, share=(1, 2))
+        publish(draft, name)
+
+    monkeypatch.setattr(Draft, "publish", after_a_tidying)
+    write(tmp_path, {"a": 1}, share=(0, 2))
+    assert Folder(tmp_path).names(FINISHED) == ["0-of-2", "1-of-2"]
+    assert set(rows_of(tmp_path)) == {"a", "b"}
 
 
 def test_the_record_keeps_no_secret_of_a_url():

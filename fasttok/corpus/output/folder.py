@@ -62,9 +62,11 @@ class Folder:
         if not self.is_local:
             self.fs.pipe_file(self.path(name), data)
             return
-        with Draft(self) as draft:
+        # Leases and marks are written with no lease, so a tidier may take the draft for a leftover.
+        with Draft(self) as draft, suppress(FileNotFoundError):
             draft.file.write(data)
-            draft.publish(name)
+            return draft.publish(name)
+        self.write(name, data)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

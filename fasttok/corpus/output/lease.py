@@ -67,9 +67,7 @@ class Lease:
     def _write(self) -> None:
         holder = {"host": socket.gethostname(), "processes": _process_table(), "pid": os.getpid()}
         lease = {**holder, "share": self._share, "beat": time.time()}
-        with suppress(FileNotFoundError):  # a tidier took the draft for a leftover
-            return self._folder.write(self._name, json.dumps(lease).encode())
-        self._write()
+        self._folder.write(self._name, json.dumps(lease).encode())
 
     def _renew(self) -> None:
         while not self._released.wait(BEAT) and not self._lost:
