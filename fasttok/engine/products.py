@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fasttok.engine import lowering, native
+from fasttok.engine.long_conv import LongConv
 from fasttok.engine.pieces import TorchStage
 from fasttok.engine.plan import Conv
 from fasttok.nn.conv import CentredConv
@@ -41,6 +42,9 @@ class PackedWeights:
             if weight.numel() >= FEWEST_WEIGHTS
             and weight.shape[1] % CHANNEL_MULTIPLE == 0
             and weight.dtype == torch.float32
+        }
+        self.long_convs: dict[Tensor, LongConv] = {
+            m.weight: LongConv(m) for m in known if isinstance(m, nn.Conv1d) and LongConv.suits(m)
         }
         self._operations: dict[tuple[int, int, int], Any] = {}
         self._instruction_set, self._lock = native.instruction_set(), threading.Lock()
@@ -100,6 +104,8 @@ class _OnEngine(TorchFunctionMode):
     def _conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any
     ) -> Tensor | None:
+        if weight in self._weights.long_convs and x.shape[:-2] == (1,):
+            return self._weights.long_convs[weight](x)
         if not self._weights.can_run(x, weight, bias) or x.shape[:-1] != (1, weight.shape[1]):
             return None
         given = [value[0] if isinstance(value, tuple | list) else value for value in rest]

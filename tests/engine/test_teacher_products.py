@@ -10,6 +10,7 @@ from transformers.models.hubert.modeling_hubert import HubertFeatureEncoder
 from transformers.models.wav2vec2_bert.modeling_wav2vec2_bert import Wav2Vec2BertSelfAttention
 
 from fasttok.engine import native, products
+from fasttok.engine.long_conv import LongConv
 from fasttok.engine.products import AssistedStage, PackedWeights
 from fasttok.nn.conv import CentredConv
 from fasttok.nn.relative_attention import RelativeAttention
@@ -61,6 +62,24 @@ def test_products_on_the_engine_give_pytorchs_values(
         assert torch.equal(stage([x])[0], y)
         expected = reference(x.double())
         assert (y - expected).abs().max() < 3e-5 * expected.abs().max()
+
+
+@pytest.mark.parametrize("rows", [1, 62, 63, 64, 127, 128, 129, 700])
+@pytest.mark.parametrize(("taps", "bias"), [(64, True), (65, False), (128, True)])
+@torch.no_grad()
+def test_a_long_conv_equals_pytorchs(rows, taps, bias):
+    torch.manual_seed(rows)
+    conv, x = nn.Conv1d(6, 9, taps, 1, taps // 2, groups=3, bias=bias), torch.randn(1, 6, rows)
+    expected = deepcopy(conv).double()(x.double())
+    torch.testing.assert_close(LongConv(conv)(x).double(), expected, atol=2e-6, rtol=0)
+
+
+def test_huberts_positions_come_by_fft():
+    layers = hubert()
+    stage = AssistedStage(layers, PackedWeights(layers))
+    stage([torch.ones(1, 320, 1)])
+    (conv,) = stage.weights.long_convs.values()
+    assert "_spectrum" in vars(conv)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 9, 70, 600])
